@@ -1,0 +1,5 @@
+import sys
+
+from overlapse._cli import main
+
+sys.exit(main())

@@ -1,0 +1,79 @@
+"""Reading and writing files. A kill or a full disk leaves nothing half-written that looks whole."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from overlapse._errors import OverlapseError
+
+
+def read_text(path: Path, most_bytes: int = 2**24) -> str:
+    """Text as editors save it: UTF-8 with or without a mark, UTF-16, or else Windows' own."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise OverlapseError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > most_bytes:
+        raise OverlapseError(f"{path} is larger than {most_bytes // 2**20} MiB, the limit for it")
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        return data.decode("utf-16", errors="replace")
+    if b"\0" in data[:2]:
+        return data.decode("utf-16-le" if data[0] else "utf-16-be", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Replace a file in one step."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.replace(path)
+    except OSError as error:
+        raise OverlapseError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def write_json(path: Path, value: object) -> None:
+    write_whole(path, json.dumps(value, indent=2) + "\n")
+
+
+def append_line(path: Path, record: dict[str, Any]) -> None:
+    """Add a record to a JSON-lines file. A record counts once its line has ended."""
+    with path.open("ab") as file:
+        file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The whole records of a JSON-lines file; none if it does not exist."""
+    if not path.exists():
+        return []
+    *lines, rest = path.read_bytes().split(b"\n")
+    records = []
+    for number, line in enumerate([*lines, rest], 1):
+        try:
+            record = json.loads(line) if line.strip() else None
+        except (ValueError, RecursionError):
+            record = line
+        if isinstance(record, dict):
+            records.append(record)
+        elif record is not None and number <= len(lines):
+            raise OverlapseError(f"{path}, line {number}: damaged, since it is no JSON object")
+    return records
+
+
+def mend_last_line(path: Path) -> None:
+    """Make a JSON-lines file safe to append to, after a kill that may have cut a record short."""
+    if path.exists() and not path.read_bytes().endswith(b"\n"):
+        records = read_lines(path)
+        write_whole(path, "".join(json.dumps(r, separators=(",", ":")) + "\n" for r in records))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "overlapse"

@@ -1,0 +1,70 @@
+"""Where a measurement ran. Every figure and table carries its label."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from overlapse._errors import OverlapseError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    backend: str  # nccl or gloo
+    ranks: int
+    nodes: int = 1
+    gpu: str | None = None
+    gpu_uuid: str | None = None  # Of the GPU that the ranks share.
+    sharing: str | None = None  # How ranks on one GPU reach each other: memory or sockets.
+    mps: bool = False
+    channel_cap: int | None = None
+    nccl: str | None = None  # As the loaded library reports it, which torch may not.
+    nccl_library: str | None = None  # Set when it replaces torch's own.
+    torch: str = ""
+    cuda: str | None = None
+    python: str = ""
+    cpu: str = ""
+    cores: int = 0
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        try:
+            return cls(**fields)
+        except TypeError as error:
+            raise OverlapseError(f"the manifest's machine is damaged: {error}") from None
+
+    @property
+    def label(self) -> str:
+        if self.backend == "gloo":
+            return f"CPU, gloo, {self.ranks} ranks"
+        if not self.sharing:
+            return f"{self.ranks} x {self.gpu}, NCCL {self.nccl}"
+        label = f"{self.ranks} ranks sharing one GPU ({self.gpu}), NCCL {self.nccl}"
+        if self.sharing == "sockets":
+            label += " over sockets"
+        return label if self.mps else f"{label}, time slices only"
+
+    @property
+    def limits(self) -> list[str]:
+        """What a reader must know before trusting times from this machine."""
+        if self.backend == "gloo":
+            return [
+                "The collectives and the overlap are real, but they ran on CPUs through gloo. "
+                "They say nothing about NCCL, and bucket size is the only knob."
+            ]
+        if not self.sharing:
+            return []
+        limits = [
+            "The ranks share one GPU, so they share its SMs and no NVLink is involved. The results "
+            "show how NCCL's kernels and compute contend, and say nothing certain about several "
+            f"GPUs. 'Default' is NCCL's own choice under a cap of {self.channel_cap} channels."
+        ]
+        if self.sharing == "sockets":
+            limits.append(
+                f"NCCL {self.nccl} refuses two ranks on one GPU, so they pose as separate nodes "
+                "and talk over loopback sockets. That link is slow, and channels matter little."
+            )
+        if not self.mps:
+            limits.append(
+                "Without MPS the ranks take turns on the GPU. The times are only time slices: "
+                "good for checking that things work, and for nothing else."
+            )
+        return limits

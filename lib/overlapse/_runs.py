@@ -1,0 +1,122 @@
+"""A run folder: a manifest, a report, a policy, and a folder for each notebook."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from overlapse._errors import OverlapseError
+from overlapse._files import read_text, write_json
+from overlapse._version import __version__
+
+FORMAT = 1
+_OURS = ("report.html", "policy.conf")
+
+
+def fresh_path() -> Path:
+    """Make a new, empty folder under ./runs."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for number in range(1, 1000):
+        path = Path("runs", stamp if number == 1 else f"{stamp}-{number}").absolute()
+        with contextlib.suppress(FileExistsError):
+            _make(path, exist_ok=False)
+            return path
+    raise OverlapseError(f"cannot make a new folder under {Path('runs').absolute()}")
+
+
+def _make(path: Path, exist_ok: bool = True) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=exist_ok)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and not exist_ok:
+            raise
+        raise OverlapseError(f"cannot make the folder {path}: {error.strerror}") from None
+
+
+class Run:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.manifest_file = self.path / "manifest.json"
+        self.report_file = self.path / "report.html"
+        self.policy_file = self.path / "policy.conf"
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> Run:
+        run = cls(path)
+        if not run.manifest_file.is_file():
+            raise OverlapseError(f"{run.path} is no run folder: it has no manifest.json")
+        run.parts()
+        return run
+
+    @classmethod
+    def writable(cls, path: str | os.PathLike[str] | None) -> Run:
+        """A new run, or an earlier one to add to."""
+        run = cls(fresh_path() if path is None else path)
+        if not run.parts():
+            for name in _OURS:
+                if (run.path / name).exists():
+                    raise OverlapseError(
+                        f"{run.path} is no run folder, and its {name} would be overwritten. "
+                        "Choose another folder."
+                    )
+        _make(run.path)
+        return run
+
+    def parts(self) -> dict[str, dict[str, Any]]:
+        """The manifest's entry for each notebook, by name."""
+        if not self.manifest_file.exists():
+            return {}
+        try:
+            manifest = json.loads(read_text(self.manifest_file))
+            version, parts = manifest["format"], manifest["parts"]
+            if version > FORMAT:
+                raise OverlapseError(
+                    f"{self.path} has format {version}: it needs a newer overlapse"
+                )
+            for entry in parts.values():
+                if not {"parameters", "machine", "status"} <= entry.keys():
+                    raise KeyError("a part lacks its parameters, machine or status")
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise OverlapseError(
+                f"{self.manifest_file} is damaged or not from overlapse: {error}"
+            ) from None
+        return dict(parts)
+
+    def record(self, name: str, **fields: Any) -> None:
+        with _locked(self.path, wait=True):
+            parts = self.parts()
+            parts[name] = parts.get(name, {}) | fields
+            manifest = {"format": FORMAT, "overlapse": __version__, "parts": parts}
+            write_json(self.manifest_file, manifest)
+
+    def folder(self, name: str) -> Path:
+        _make(self.path / name)
+        return self.path / name
+
+    def samples_file(self, name: str) -> Path:
+        return self.path / name / "samples.jsonl"
+
+    def measuring(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Keep a second process from adding samples at the same time."""
+        return _locked(self.folder(name), wait=False)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, wait: bool) -> Iterator[None]:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise OverlapseError(f"another process is measuring into {folder}") from None
+        except OSError:
+            pass  # Some cluster file systems have no locks.
+        yield
+    finally:
+        os.close(handle)

@@ -1,0 +1,127 @@
+"""A setting says how NCCL runs one call. A policy says which setting each call gets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from overlapse._collectives import TUNABLE, format_size
+from overlapse._errors import OverlapseError
+
+# In the order of NCCL's cost table.
+ALGORITHMS = ("tree", "ring", "collnet_direct", "collnet_chain", "nvls", "nvls_tree", "pat")
+PROTOCOLS = ("ll", "ll128", "simple")
+MAX_CHANNELS = 64
+MAX_COUNT = 1_000_000
+NO_LIMIT = 2**64 - 1
+
+
+def _check_name(field: str, value: str | None, names: tuple[str, ...]) -> None:
+    if value is not None and value not in names:
+        raise OverlapseError(f"unknown {field} {value!r}; choose from {', '.join(names)}")
+
+
+def _check_count(field: str, value: int | None, low: int, high: int) -> None:
+    if value is not None and not (type(value) is int and low <= value <= high):
+        raise OverlapseError(f"{field} must be a whole number from {low} to {high}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """An algorithm, a protocol and a channel count. NCCL chooses whatever is None."""
+
+    algorithm: str | None = None
+    protocol: str | None = None
+    channels: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_name("algorithm", self.algorithm, ALGORITHMS)
+        _check_name("protocol", self.protocol, PROTOCOLS)
+        _check_count("channels", self.channels, 1, MAX_CHANNELS)
+
+    def __str__(self) -> str:
+        parts = (self.algorithm, self.protocol, self.channels and f"{self.channels}ch")
+        return "/".join(part for part in parts if part) or "default"
+
+
+DEFAULT = Setting()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Position:
+    """Calls `first` to `last`, counted from 1, of every `period` calls that a rule covers.
+
+    With `ends_step`, the last call of the period also restarts the count of every other rule,
+    which puts them back in step after stray calls such as an evaluation's.
+    """
+
+    first: int
+    last: int
+    period: int
+    ends_step: bool = False
+
+    def __post_init__(self) -> None:
+        _check_count("period", self.period, 1, MAX_COUNT)
+        _check_count("last", self.last, 1, self.period)
+        _check_count("first", self.first, self.period if self.ends_step else 1, self.last)
+
+    def __str__(self) -> str:
+        calls = str(self.first) if self.first == self.last else f"{self.first}-{self.last}"
+        return f"{'last' if self.ends_step else calls} of {self.period}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """A setting for the calls that meet every condition. A condition of None always holds."""
+
+    collective: str
+    setting: Setting
+    min_bytes: int = 0
+    max_bytes: int = NO_LIMIT
+    nodes: int | None = None
+    ranks: int | None = None
+    pipe_ops: int | None = None
+    registered: bool | None = None
+    position: Position | None = None
+
+    def __post_init__(self) -> None:
+        _check_name("collective", self.collective, TUNABLE)
+        _check_count("min_bytes", self.min_bytes, 0, NO_LIMIT)
+        _check_count("max_bytes", self.max_bytes, self.min_bytes, NO_LIMIT)
+        _check_count("nodes", self.nodes, 1, MAX_COUNT)
+        _check_count("ranks", self.ranks, 1, MAX_COUNT)
+        _check_count("pipe_ops", self.pipe_ops, 0, MAX_COUNT)
+
+    def __str__(self) -> str:
+        top = "any size" if self.max_bytes == NO_LIMIT else format_size(self.max_bytes + 1)
+        sizes = f" of {format_size(self.min_bytes)} to {top}"
+        if (self.min_bytes, self.max_bytes) == (0, NO_LIMIT):
+            sizes = ""
+        position = f" (call {self.position})" if self.position else ""
+        return f"{self.setting} for {self.collective}{sizes}{position}"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Rules of which the first that matches a call wins. With none, NCCL keeps its default.
+
+    `bucket_bytes` is advice for the application: no plugin can change a bucket size.
+    """
+
+    rules: tuple[Rule, ...] = ()
+    bucket_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rules", tuple(self.rules))
+
+    def __str__(self) -> str:
+        parts = [str(rule) for rule in self.rules]
+        if self.bucket_bytes:
+            parts.append(f"buckets of {format_size(self.bucket_bytes)}")
+        return "; ".join(parts) or "default"
+
+
+def everywhere(setting: Setting) -> Policy:
+    """The policy that gives every call the same setting."""
+    if setting == DEFAULT:
+        return Policy()
+    return Policy(tuple(Rule(collective=name, setting=setting) for name in TUNABLE))

@@ -1,0 +1,32 @@
+"""Parameter files: a YAML mapping of names to values."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from overlapse._errors import OverlapseError
+from overlapse._files import read_text
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Values stay text, for the parameters to convert: YAML would read 010 as 8 and 1:30 as 90."""
+    text = read_text(path, 2**20).replace("\xa0", " ").replace("\t", "  ")
+    try:
+        document = yaml.compose(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise OverlapseError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if document is not None and not isinstance(document, yaml.MappingNode):
+        raise OverlapseError(f"{path} must hold lines of the form 'name: value'")
+    values: dict[str, Any] = {}
+    for key, node in document.value if document else []:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
+            raise OverlapseError(f"{where}: expected a value or a list of values")
+        name = key.value.strip().lower()
+        if name in values:
+            raise OverlapseError(f"{where}: {name} is set twice")
+        texts = [None if item.value in ("", "~") else item.value for item in items]
+        values[name] = texts if isinstance(node, yaml.SequenceNode) else texts[0]
+    return values

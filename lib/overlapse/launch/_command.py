@@ -1,0 +1,51 @@
+"""Running the user's own command, with its output, signals and exit status passed through."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from types import FrameType
+
+from overlapse._errors import OverlapseError
+from overlapse.tuner._build import plugin_path
+
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def plugin_variables() -> dict[str, str]:
+    """NCCL loads one tuner, so another one in the environment is a conflict for the user to settle."""
+    other = os.environ.get("NCCL_TUNER_PLUGIN", "")
+    if other and other.lower() != "none" and "overlapse" not in os.path.basename(other):
+        raise OverlapseError(
+            f"another tuner plugin is set: NCCL_TUNER_PLUGIN={other}. NCCL loads only one, so "
+            "unset it to use overlapse's, and compare against it in a separate run."
+        )
+    return {"NCCL_TUNER_PLUGIN": str(plugin_path())}
+
+
+def run_command(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Returns the exit status as a shell would give it."""
+    try:
+        child = subprocess.Popen(command, env=environment)
+    except OSError as error:
+        raise OverlapseError(f"cannot run {command[0]!r}: {error.strerror}") from None
+
+    def forward(number: int, _: FrameType | None) -> None:
+        if number != signal.SIGINT or not _in_foreground():  # The terminal tells the child itself.
+            child.send_signal(number)
+
+    before = {number: signal.signal(number, forward) for number in _FORWARDED}
+    try:
+        status = child.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return 128 - status if status < 0 else status
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

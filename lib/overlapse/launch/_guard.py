@@ -1,0 +1,90 @@
+"""A parent for processes that must not outlive overlapse, however overlapse ends.
+
+The guard's standard input is a pipe from overlapse. When that closes, on purpose or because
+overlapse was killed, the guard ends everything below it. It is run by path:
+
+    _guard.py COMMAND...   runs a command, and exits with its status
+    _guard.py --mps        runs an MPS daemon, and prints "ready" once that is up
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+MPS_CONTROL = "nvidia-cuda-mps-control"
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def guard_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-P", __file__, *arguments]
+
+
+def _released(seconds: float) -> bool:
+    return bool(select.select([0], [], [], seconds)[0]) and not os.read(0, 1024)
+
+
+def _wait_for_descendants(seconds: float) -> list[psutil.Process]:
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        left = psutil.Process().children(recursive=True)
+        if not left or time.monotonic() >= deadline:
+            return left
+        time.sleep(0.02)
+
+
+def _end_descendants(patience: float) -> None:
+    for ending, seconds in ((signal.SIGTERM, patience), (signal.SIGKILL, 3), (signal.SIGKILL, 7)):
+        for process in _wait_for_descendants(seconds):
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(ending)
+    _wait_for_descendants(1)
+
+
+def _run(command: list[str]) -> int:
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        while child.poll() is None and not _released(0.05):
+            pass
+        return 1 if child.returncode is None else child.returncode
+    finally:
+        _end_descendants(0)
+
+
+def _run_mps() -> int:
+    pipes = os.environ["CUDA_MPS_PIPE_DIRECTORY"]
+    try:
+        status = subprocess.run([MPS_CONTROL, "-d"], stdin=subprocess.DEVNULL, stdout=2).returncode
+        if status == 0:
+            print("ready", flush=True)
+            while not _released(60):
+                pass
+        return status
+    finally:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run([MPS_CONTROL], input=b"quit\n", capture_output=True, timeout=15)
+        _end_descendants(5)
+        shutil.rmtree(pipes, ignore_errors=True)
+
+
+def _stop(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(1)
+
+
+if __name__ == "__main__":
+    if sys.platform == "linux":
+        # Daemons and torchrun's orphans then come to this process, so it can find them.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGTERM, _stop)
+    sys.exit(_run_mps() if sys.argv[1:] == ["--mps"] else _run(sys.argv[1:]))

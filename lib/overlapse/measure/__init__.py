@@ -1,0 +1,1 @@
+"""Code that runs inside a rank. It needs only torch and the standard library."""

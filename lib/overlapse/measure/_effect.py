@@ -1,0 +1,64 @@
+"""Checking that a forced setting took effect, by the plugin's word and by NCCL's."""
+
+import os
+from collections.abc import Callable
+
+from overlapse._errors import OverlapseError
+from overlapse._settings import DEFAULT, Setting, everywhere
+from overlapse.measure._rank import Rank, Row
+from overlapse.tuner._binding import Call
+
+
+def watch(rank: Rank, run: Callable[[], object]) -> list[Call]:
+    """Run some collectives, and return the calls that reached the plugin."""
+    start = rank.plugin.totals().asked
+    run()
+    calls = rank.plugin.calls(start)
+    if not calls:
+        raise OverlapseError(
+            f"NCCL {rank.machine.nccl} never asked the tuner plugin "
+            f"{os.environ['NCCL_TUNER_PLUGIN']}. It needs NCCL 2.22 or later; nccl-rank0.log "
+            "in the logs says why it was not loaded."
+        )
+    return calls
+
+
+def check(rank: Rank, setting: Setting, run: Callable[[], object]) -> Row:
+    """Run collectives of one size under a setting, and describe what ran.
+
+    The `used_` columns are from NCCL's log, and empty where it has no such line.
+    """
+    row: Row = {"setting": str(setting), **vars(setting), "status": "ok"}
+    row |= {"used_algorithm": None, "used_protocol": None, "used_channels": None}
+    if not rank.on_gpu:
+        run()
+        return row
+    rank.use(everywhere(setting))
+    calls: list[Call] = []
+    logged = rank.logged(lambda: calls.extend(watch(rank, run)))
+    took = setting == DEFAULT or all(call.outcome == "applied" for call in calls)
+    if logged:
+        used = logged[0]
+        took &= setting.algorithm in (None, used.algorithm)
+        took &= setting.protocol in (None, used.protocol)
+        # NCCL rounds the count a little, and caps it by the communicator's and by the size.
+        took &= used.channels > 0.75 * (setting.channels or 0)
+        row |= {f"used_{name}": getattr(used, name) for name in vars(setting)}
+    if not rank.from_first(took):
+        row["status"] = "unavailable"
+    return row
+
+
+def usable_settings(rank: Rank, run: Callable[[], object]) -> list[Setting]:
+    """The default, then each pair of algorithm and protocol that NCCL offers for these calls."""
+    if not rank.on_gpu:
+        return [DEFAULT]
+    rank.use(everywhere(DEFAULT))
+    offered = set(rank.from_first(watch(rank, run)[0].usable))
+    # Ring and Tree are always listed, so that a missing pair shows up as unavailable.
+    offered |= {
+        Setting(algorithm=algorithm, protocol=protocol)
+        for algorithm in ("ring", "tree")
+        for protocol in ("ll", "ll128", "simple")
+    }
+    return [DEFAULT, *sorted(offered, key=str)]

@@ -1,0 +1,1 @@
+"""Figures from tables. Nothing here prints or writes files."""

@@ -1,0 +1,102 @@
+"""Figures of the iteration proxy's step."""
+
+import pandas as pd
+import seaborn as sns
+from matplotlib.figure import Figure
+
+from overlapse.plots import _style
+
+
+def parts(table: pd.DataFrame, hardware: str) -> Figure:
+    with _style.canvas("The step and its parts", hardware, (9, 3)) as (figure, axes):
+        sns.barplot(table, x="step_ms", y="part", color=_style.GREY, ax=axes)
+        axes.patches[-1].set_facecolor(_style.INK)
+        axes.bar_label(axes.containers[0], fmt="%.2f ms", padding=4)
+        axes.set(xlabel="Step time (ms)", ylabel="")
+        axes.margins(x=0.12)
+    return figure
+
+
+def _family(timed: pd.DataFrame) -> pd.DataFrame:
+    """Settings that differ only in channels, or only in bucket size, share a colour."""
+    pair = timed["setting"].str.replace(r"/\d+ch$", "", regex=True)
+    return timed.assign(family=pair.where(~pair.str.endswith("buckets"), "larger buckets"))
+
+
+def bandwidth_and_step(timed: pd.DataFrame, compute_ms: float, hardware: str) -> Figure:
+    table = _family(timed)
+    title = "Bandwidth on an idle device against step time, a point per setting"
+    with _style.canvas(title, hardware, (9, 5.4)) as (figure, axes):
+        colours = _style.palette(table["family"])
+        for name, rows in table.groupby("family"):
+            line = rows.sort_values(["channels", "size_bytes"])
+            axes.plot(
+                line["busbw_gb_s"], line["step_ms"], color=colours[str(name)], lw=0.8, alpha=0.5
+            )
+        sns.scatterplot(
+            table, x="busbw_gb_s", y="step_ms", hue="family", hue_order=list(colours), palette=colours,
+            s=55, zorder=3, ax=axes,
+        )  # fmt: skip
+        axes.axhline(compute_ms, color=_style.GREY, ls="--", label="compute alone")
+        same_size = table[table["family"] != "larger buckets"]
+        rivals = same_size if len(same_size) > 1 else table
+        notes: dict[str, list[str]] = {"default": []}
+        notes.setdefault(rivals.sort_values("step_ms").iloc[0].setting, []).append("shortest step")
+        notes.setdefault(rivals.sort_values("busbw_gb_s").iloc[-1].setting, []).append(
+            "best bandwidth"
+        )
+        _style.log_axis(axes, "x")
+        _style.log_axis(axes, "y") if table["step_ms"].max() > 2 * compute_ms else None
+        for number, (name, words) in enumerate(notes.items()):
+            row = table[table["setting"] == name].iloc[0]
+            axes.annotate(
+                f"{name}\n({', '.join(words)})" if words else name,
+                (row.busbw_gb_s, row.step_ms),
+                xytext=((0.9, 0.62), (0.5, 0.62), (0.78, 0.82))[number],
+                textcoords="axes fraction",
+                ha="center",
+                fontsize=9,
+                arrowprops={"arrowstyle": "-", "color": "#555555", "lw": 0.7, "shrinkB": 4},
+                bbox={"boxstyle": "round", "fc": "white", "ec": "#cccccc"},
+            )
+        axes.set(xlabel="Isolated bus bandwidth (GB/s)", ylabel="Step time (ms)")
+        _style.legend_beside(axes)
+    return figure
+
+
+def channels(timed: pd.DataFrame, hardware: str) -> Figure:
+    table = _family(timed[timed["channels"].notna()])
+    with _style.canvas("Speed-up over the default by channel count", hardware) as (figure, axes):
+        for name, rows in table.sort_values("channels").groupby("family"):
+            colour = _style.colour(str(name))
+            axes.plot(rows["channels"], rows["speedup"], "o-", color=colour, label=name)
+            axes.fill_between(
+                rows["channels"],
+                rows["speedup_low"],
+                rows["speedup_high"],
+                color=colour,
+                alpha=0.15,
+                lw=0,
+            )
+        axes.axhline(1, color=_style.INK, lw=1, label="default")
+        axes.set_xscale("log", base=2)
+        counts = sorted(set(table["channels"]))
+        axes.set_xticks(counts, [f"{count:.0f}" for count in counts])
+        axes.set(xlabel="Channels", ylabel="Speed-up (x), with 95% intervals")
+        _style.legend_beside(axes)
+    return figure
+
+
+def buckets(timed: pd.DataFrame, hardware: str) -> Figure:
+    rows = timed[timed["channels"].isna()].sort_values("size_bytes")
+    title = "Speed-up by bucket size, over one bucket for each layer"
+    with _style.canvas(title, hardware, (9, 4)) as (figure, axes):
+        errors = [rows["speedup"] - rows["speedup_low"], rows["speedup_high"] - rows["speedup"]]
+        colour = _style.colour("larger buckets")
+        axes.errorbar(
+            rows["size_bytes"], rows["speedup"], errors, fmt="o-", color=colour, capsize=3
+        )
+        axes.axhline(1, color=_style.INK, lw=1)
+        _style.size_axis(axes, rows["size_bytes"], "Bucket size")
+        axes.set_ylabel("Speed-up (x), with 95% intervals")
+    return figure

@@ -1,0 +1,54 @@
+"""Figures of a search and its confirmation."""
+
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+import seaborn as sns
+from matplotlib.figure import Figure
+
+from overlapse._stats import Ratio
+from overlapse.plots import _style
+
+
+def speedups(
+    ratios: Mapping[str, Ratio], blocks: Mapping[str, Sequence[float]], hardware: str
+) -> Figure:
+    title = "Speed-up over the default: a dot for each block, and the mean with its 95% interval"
+    with _style.canvas(title, hardware, (9, 1.6 + 0.7 * len(ratios))) as (figure, axes):
+        for row, (name, ratio) in enumerate(ratios.items()):
+            colour = _style.INK if name == "control" else _style.ACCENT
+            dots = blocks[name]
+            axes.scatter(dots, [row + 0.22] * len(dots), s=14, color=colour, alpha=0.4, lw=0)
+            errors = [[ratio.value - ratio.low], [ratio.high - ratio.value]]
+            axes.errorbar(ratio.value, row, xerr=errors, fmt="o", color=colour, capsize=4)
+            axes.annotate(f"{ratio.value:.3f}x", (ratio.value, row - 0.16), ha="center", fontsize=9)
+        names = ["default against itself" if name == "control" else name for name in ratios]
+        axes.set_yticks(range(len(ratios)), names)
+        axes.set(xlabel="Speed-up (x)", ylim=(len(ratios) - 0.5, -0.6))
+        axes.axvline(1, color=_style.INK, lw=1)
+    return figure
+
+
+def _short(policies: Sequence[str]) -> list[str]:
+    """Policies without their sizes, where that leaves them distinct."""
+    short = [re.sub(r" of [\d.]+ \w+ to [\d.]+ \w+", "", policy) for policy in policies]
+    names = short if len(set(short)) == len(short) else list(policies)
+    return [textwrap.fill(name, 70) for name in names]
+
+
+def search(table: pd.DataFrame, hardware: str) -> Figure:
+    table = table.assign(name=_short(list(table["setting"])))
+    lines = max([1, *(name.count("\n") + 1 for name in table["name"])])
+    size = (10, 1.7 + len(table) * (0.14 + 0.14 * lines))
+    title = "The search: slow policies are dropped early"
+    with _style.canvas(title, hardware, size, ncols=2, sharey=True) as (figure, (left, right)):
+        if len(table):
+            sns.barplot(table, x="steps", y="name", color=_style.GREY, ax=right)
+            colours = [_style.INK if name == "default" else _style.ACCENT for name in table["name"]]
+            left.scatter(table["step_ms"], range(len(table)), color=colours, zorder=3)
+        left.set(xlabel="Median step (ms)", ylabel="")
+        left.tick_params(axis="y", labelsize=8)
+        right.set(xlabel="Steps spent", ylabel="")
+    return figure

@@ -1,0 +1,1 @@
+"""The HTML report, built from what each notebook saved."""

@@ -1,0 +1,1 @@
+"""The notebooks' measurements and analyses, and running the notebooks with papermill."""

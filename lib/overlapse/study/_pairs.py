@@ -1,0 +1,36 @@
+"""Paired comparisons on tables of blocks."""
+
+import pandas as pd
+
+from overlapse._stats import Ratio, paired_ratio
+
+
+def by_block(samples: pd.DataFrame, name: str, value: str) -> pd.DataFrame:
+    """A row for each block and a column for each of the things compared."""
+    return samples.pivot_table(index="block", columns=name, values=value, sort=False)
+
+
+def ratio(times: pd.DataFrame, over: str, under: str, confidence: float = 0.95) -> Ratio:
+    both = times[times[over].notna() & times[under].notna()]
+    return paired_ratio(list(both[over]), list(both[under]), confidence)
+
+
+def columns(name: str, value: Ratio) -> dict[str, float]:
+    return {name: value.value, f"{name}_low": value.low, f"{name}_high": value.high}
+
+
+def held_out_best(times: pd.DataFrame, confidence: float = 0.95) -> tuple[str, Ratio]:
+    """The fastest column in the odd blocks, and its speed-up over the default in the even ones."""
+    best = str(times.iloc[::2].median().idxmin())
+    return best, ratio(times.iloc[1::2], "default", best, confidence)
+
+
+def communication_cost(times: pd.DataFrame) -> str:
+    step, compute = times["default"].median(), times["compute alone"].median()
+    cost = ratio(times, "default", "compute alone")
+    if not cost.wins:
+        return f"None that shows: the step takes {cost} the time of compute alone."
+    return (
+        f"{step - compute:.2f} ms of a {step:.2f} ms step ({1 - compute / step:.0%}) under the "
+        f"default, which takes {cost} the time of compute alone."
+    )

@@ -1,0 +1,89 @@
+"""The study: several notebooks into one run folder."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from overlapse._errors import OverlapseError
+from overlapse._runs import Run
+from overlapse.study._execute import execute, kernels
+from overlapse.study._notebooks import NOTEBOOKS, STUDY, Notebook, find_notebook
+from overlapse.study._parameters import one_of, unknown_name
+
+PRESETS = ("quick", "full")
+
+
+def run_study(
+    notebooks: str | Sequence[str] = (),
+    *,
+    preset: str | None = None,
+    parameters: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    from_run: str | os.PathLike[str] | None = None,
+) -> Path:
+    """Run notebooks with papermill, by default the four of the study, and return the run folder.
+
+    Each parameter goes to the notebooks that have it. An `out` that holds a stopped run resumes
+    it. `from_run` redraws a saved run without measuring.
+    """
+    names = [notebooks] if isinstance(notebooks, str) else list(notebooks)
+    parameters = dict(parameters or {})
+    out, from_run = parameters.pop("out", out), parameters.pop("from_run", from_run)
+    if from_run is None:
+        plan = _measuring([find_notebook(name) for name in names or STUDY], preset, parameters)
+    elif preset or parameters:
+        raise OverlapseError("a saved run is redrawn with its own parameters: leave the others out")
+    else:
+        plan = _redrawing(Run.existing(from_run), names)
+    run = Run.writable(out)
+    with kernels():
+        for number, (notebook, values) in enumerate(plan.items(), 1):
+            print(f"[{number}/{len(plan)}] {notebook.name} ({notebook.path})", flush=True)
+            began, target = time.monotonic(), run.folder(notebook.name) / f"{notebook.name}.ipynb"
+            _execute_beside(notebook.path, target, values | {"out": str(run.path)}, run)
+            print(f"  done in {time.monotonic() - began:.0f} s", flush=True)
+    return run.path
+
+
+def _execute_beside(source: Path, target: Path, values: dict[str, Any], run: Run) -> None:
+    """A failed attempt must not replace the executed copy of a finished run."""
+    attempt = target.with_suffix(".unfinished.ipynb")
+    try:
+        execute(source, attempt, values)
+    except KeyboardInterrupt:
+        print(f"Stopped. The samples so far are kept; resume with --out {run.path}", flush=True)
+        raise
+    attempt.replace(target)
+
+
+def _measuring(
+    notebooks: list[Notebook], preset: str | None, parameters: dict[str, Any]
+) -> dict[Notebook, dict[str, Any]]:
+    """Each notebook's parameters. All are checked before the first notebook starts."""
+    known = {name for notebook in notebooks for name in notebook.parameter_type.names()}
+    for name in parameters:
+        if name not in known:
+            raise unknown_name(name, known)
+    plan = {}
+    for notebook in notebooks:
+        values = dict(notebook.preset(one_of(*PRESETS)(preset)) if preset else {})
+        values |= {n: v for n, v in parameters.items() if n in notebook.parameter_type.names()}
+        checked = vars(notebook.parameter_type.of(values))
+        plan[notebook] = {
+            name: list(checked[name]) if isinstance(checked[name], tuple) else checked[name]
+            for name in values
+        }
+    return plan
+
+
+def _redrawing(source: Run, names: list[str]) -> dict[Notebook, dict[str, Any]]:
+    parts = {name: entry for name, entry in source.parts().items() if name in NOTEBOOKS}
+    finished = [name for name, entry in parts.items() if entry["status"] == "complete"]
+    resume = f"Resume it with --out {source.path}"
+    if not finished:
+        raise OverlapseError(f"{source.path} holds no finished notebook. {resume}")
+    for name in [] if names else sorted(parts.keys() - finished):
+        print(f"Note: {name} did not finish, and is left out. {resume}", flush=True)
+    return {find_notebook(name): {"from_run": str(source.path)} for name in names or finished}

@@ -1,0 +1,204 @@
+"""Phase 4: a policy chosen by step time, confirmed on fresh blocks and verified in a new launch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from overlapse._settings import Policy, Setting
+from overlapse._stats import Ratio
+from overlapse.formats._policy import parse_policy, write_policy
+from overlapse.plots import _tuning
+from overlapse.report._sections import policy_answer
+from overlapse.study import _pairs
+from overlapse.study._iteration import ProxyParameters
+from overlapse.study._parameters import parameter, positive, whole
+from overlapse.study._phase import Phase
+
+_STAGES = {
+    "control": ("confirm", "default again"),
+    "confirmation": ("confirm", "policy"),
+    "new launch": ("verify", "policy"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningParameters(ProxyParameters):
+    search_seconds: float = parameter(15.0, positive)
+    blocks: int = parameter(16, whole(4))
+    block_ms: float = parameter(400.0, positive)
+
+
+class Tuning(Phase[TuningParameters]):
+    """Searches for the policy that shortens the proxy's step. `save` also writes policy.conf.
+
+    Tables: search, speedup, calls, samples. Figures: search, speedup.
+    """
+
+    _name = "tuner"
+    _title = "Tuner"
+    _question = "Which policy makes the step shortest, and does it hold on fresh samples?"
+    _method_limits = (
+        "The policy fits this proxy's sizes and compute on this machine. Another balance of the "
+        "two can want another policy.",
+    )
+    _parameter_type = TuningParameters
+
+    @property
+    def policy(self) -> Policy:
+        """The winner if it passed every check, and otherwise the default."""
+        self._finished_entry(self._run)
+        return Policy() if self._objection() else self._candidate()
+
+    def save(self) -> Path:
+        notes = [f"Tuned on {self.hardware}.", self._answer()["speedup"]]
+        write_policy(self._run.policy_file, self.policy, notes)
+        return super().save()
+
+    def _launches(self) -> None:
+        common = {"shape": self._p.shape(), "blocks": self._p.blocks, "block_ms": self._p.block_ms}
+        self._launch("_tuning:tune", search_seconds=self._p.search_seconds, **common)
+        confirmed = self._speedups().get("confirmation")
+        if confirmed and confirmed.wins:
+            candidate = self._run.folder(self._name) / "candidate.conf"
+            write_policy(candidate, self._candidate())
+            self._launch("_tuning:verify", candidate, policy_file=str(candidate), **common)
+
+    def _candidate(self) -> Policy:
+        return parse_policy(self._rows("choice")["policy"][0].encode())
+
+    def _times(self, stage: str) -> pd.DataFrame:
+        rows = self._rows(stage)
+        return rows if rows.empty else _pairs.by_block(rows, "setting", "step_ms")
+
+    def _speedups(self) -> dict[str, Ratio]:
+        return {
+            name: _pairs.ratio(times, "default", arm)
+            for name, (stage, arm) in _STAGES.items()
+            if arm in (times := self._times(stage))
+        }
+
+    def _objection(self) -> str | None:
+        """Why the default is kept, if it is."""
+        speedups = self._speedups()
+        if "confirmation" not in speedups:
+            return "nothing in the search beat it"
+        for stage in ("confirmation", "new launch"):
+            if not speedups[stage].wins:
+                return f"in the {stage} the search's winner ran {speedups[stage]} as fast"
+        if not self._calls()["agrees"].all():
+            return "NCCL's log shows that the policy was not applied as written"
+        return None
+
+    def _tables(self) -> dict[str, Callable[[], pd.DataFrame]]:
+        return {
+            "speedup": self._speedup,
+            "search": self._search,
+            "calls": self._calls,
+            "samples": self._samples,
+        }
+
+    def _figures(self) -> dict[str, Callable[[], Figure]]:
+        blocks = {
+            name: list(times["default"] / times[arm])
+            for name, (stage, arm) in _STAGES.items()
+            if arm in (times := self._times(stage))
+        }
+        return {
+            "speedup": lambda: _tuning.speedups(self._speedups(), blocks, self.hardware),
+            "search": lambda: _tuning.search(self._search(), self.hardware),
+        }
+
+    def _samples(self) -> pd.DataFrame:
+        stages = [
+            self._rows(stage).assign(stage=stage) for stage in ("search", "confirm", "verify")
+        ]
+        return pd.concat([rows for rows in stages if not rows.empty], ignore_index=True)
+
+    def _speedup(self) -> pd.DataFrame:
+        rows = []
+        for name, gain in self._speedups().items():
+            stage, arm = _STAGES[name]
+            medians = self._times(stage).median()
+            rows.append(
+                {"stage": name, "blocks": gain.blocks, "default_ms": medians["default"]}
+                | {"step_ms": medians[arm], **_pairs.columns("speedup", gain)}
+            )
+        return pd.DataFrame(rows)
+
+    def _search(self) -> pd.DataFrame:
+        rows = self._rows("search").reindex(columns=["setting", "steps", "step_ms"])
+        table = rows.groupby("setting").agg(steps=("steps", "sum"), step_ms=("step_ms", "median"))
+        return table.reset_index().sort_values("step_ms", ignore_index=True)
+
+    def _calls(self) -> pd.DataFrame:
+        """For each call of a step in the new launch: what was meant, and what NCCL logged."""
+        logged: dict[str, list[Setting]] = {"policy": [], "default": []}
+        for row in self._rows("log").to_dict("records"):
+            fields = {name: row[name] for name in ("algorithm", "protocol", "channels")}
+            logged[row["setting"]].append(Setting(**fields))
+        meant = [Setting(**fields) for fields in self._rows("choice")["calls"][0]]
+        rows = [
+            (number, str(want), str(used), str(default), _agrees(want, used, default))
+            for number, (want, used, default) in enumerate(
+                zip(meant, *logged.values(), strict=False), 1
+            )
+        ]
+        return pd.DataFrame(rows, columns=["call", "meant", "nccl_ran", "default_ran", "agrees"])
+
+    def _answer(self) -> dict[str, str]:
+        objection = self._objection()
+        speedup = f"Keep the default: {objection}."
+        if not objection:
+            speedup = f"{self._speedups()['new launch']}, measured in a new launch."
+        return {
+            "cost": _pairs.communication_cost(self._times("confirm")),
+            **policy_answer(self.policy, speedup),
+        }
+
+    def _findings(self) -> list[str]:
+        speedups, search, calls = self._speedups(), self._search(), self._calls()
+        findings = [
+            f"The search tried {len(search)} policies in {search['steps'].sum():.0f} steps and "
+            f"chose: {self._candidate()}."
+        ]
+        if objection := self._objection():
+            findings.append(f"Keep the default: {objection}.")
+        else:
+            step = self._times("confirm").median()
+            findings.append(
+                f"On fresh blocks it is {speedups['confirmation']} as fast as the default, and "
+                f"loaded from its file in a new launch {speedups['new launch']}."
+            )
+            if _pairs.ratio(self._times("confirm"), "default", "compute alone").wins:
+                share = (step["default"] - step["policy"]) / (
+                    step["default"] - step["compute alone"]
+                )
+                findings.append(f"It removes {share:.0%} of what communication costs the step.")
+        if len(calls):
+            findings.append(
+                f"NCCL's own log agrees with the policy on {calls['agrees'].sum()} of the step's "
+                f"{len(calls)} calls."
+            )
+        elif "new launch" in speedups and self._machine.backend == "nccl":
+            findings.append("This NCCL logs no choices, so its log could not back the policy.")
+        control = speedups["control"]
+        alarm = control.wins or control.high < 1
+        findings.append(
+            f"As a control, the default against itself gives {control}: "
+            + ("a difference, as one run in twenty shows by chance." if alarm else "no win.")
+        )
+        return findings
+
+
+def _agrees(meant: Setting, used: Setting, default: Setting) -> bool:
+    if (meant.algorithm, meant.protocol) != (used.algorithm, used.protocol):
+        return False
+    if meant.channels is None:  # NCCL's count, which depends on the algorithm and the protocol.
+        return used == default or (used.algorithm, used.protocol) != (
+            default.algorithm,
+            default.protocol,
+        )
+    return abs((used.channels or 0) - meant.channels) <= 1  # NCCL rounds the split of a buffer.

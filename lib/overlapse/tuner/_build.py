@@ -1,0 +1,78 @@
+"""Compiling the plugin with the system's C compiler, once for each version of its source."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from overlapse._errors import OverlapseError
+from overlapse._files import cache_folder
+
+SOURCE = Path(__file__).with_name("csrc")
+# nodelete: NCCL closes the library with its last communicator, and the policy must outlive that.
+FLAGS = ("-O2", "-std=c11", "-shared", "-fPIC", "-fvisibility=hidden") + (
+    ("-Wl,-z,nodelete",) if sys.platform == "linux" else ()
+)
+_LONGEST_PATH = 254  # NCCL cuts a plugin's name there.
+
+
+@cache
+def source_digest() -> str:
+    """Equal digests mean plugins that answer alike, whichever compiler built them."""
+    sources = sorted(SOURCE.glob("*.[ch]"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+def compiler() -> list[str]:
+    named = shlex.split(os.environ.get("CC", ""))
+    for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
+        if shutil.which(command[0]):
+            return command
+    cause = f"CC names {named[0]!r}, which was not found" if named else "none was found"
+    raise OverlapseError(
+        f"the tuner plugin needs a C compiler, and {cause}. Install gcc or clang, or set CC."
+    )
+
+
+def plugin_path() -> Path:
+    """The built tuner plugin, for NCCL_TUNER_PLUGIN. It is compiled on first use."""
+    # Nodes of different kinds may share one home folder.
+    system = "-".join(filter(None, [platform.machine(), "".join(platform.libc_ver())]))
+    folder = cache_folder().absolute() / f"plugin-{source_digest()}-{system}"
+    target = folder / "libnccl-tuner-overlapse.so"
+    if len(str(target)) > _LONGEST_PATH:
+        raise OverlapseError(f"NCCL cannot load a path as long as {target}. Set XDG_CACHE_HOME.")
+    if target.exists():
+        return target
+    command = [*compiler(), *FLAGS, *map(str, sorted(SOURCE.glob("*.c")))]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            draft = Path(scratch, target.name)
+            built = subprocess.run([*command, "-o", draft], capture_output=True, text=True)
+            if built.returncode:
+                raise OverlapseError(
+                    f"{command[0]} could not compile the tuner plugin:\n{built.stderr.strip()}"
+                )
+            _publish(draft, target)
+    except OSError as error:
+        raise OverlapseError(
+            f"cannot build the tuner plugin in {folder}: {error.strerror}. "
+            "Set XDG_CACHE_HOME to a folder that you can write to."
+        ) from None
+    return target
+
+
+def _publish(draft: Path, target: Path) -> None:
+    """When several processes build at once the first wins, so a loaded file is never replaced."""
+    try:
+        os.link(draft, target)
+    except OSError:
+        if not target.exists():  # A file system without hard links.
+            draft.replace(target)

@@ -1,0 +1,54 @@
+/* What Python calls. Loading the same file as NCCL reaches the same state. */
+#include "state.h"
+
+/* Replaces the policy of every communicator; with no text, each returns to its file.
+ * Returns 0, having changed nothing, when the text is refused. */
+EXPORT int overlapse_use(const unsigned char *text, size_t length, char *error) {
+  struct policy *policy = text ? policy_parse(text, length, error) : NULL;
+  if (text && !policy) return 0;
+  lock();
+  struct policy *previous = state.override;
+  state.override = policy;
+  for (struct communicator *comm = state.communicators; comm; comm = comm->next) bind_policy(comm);
+  unlock();
+  policy_free(previous);
+  return 1;
+}
+
+EXPORT void overlapse_hold(int held) {
+  lock();
+  state.held = held;
+  unlock();
+}
+
+EXPORT void overlapse_record(int recording) {
+  lock();
+  state.recording = recording;
+  unlock();
+}
+
+EXPORT void overlapse_totals(struct totals *out) {
+  lock();
+  *out = state.totals;
+  unlock();
+}
+
+/* Returns the number of communicators, of which at most `room` were written. */
+EXPORT int overlapse_progress(struct progress *out, int room) {
+  int count = 0;
+  lock();
+  for (struct communicator *comm = state.communicators; comm; comm = comm->next, count++)
+    if (count < room) out[count] = comm->progress;
+  unlock();
+  return count;
+}
+
+/* Copies the calls numbered from `start` to before `end`. Returns 0 if some are not on record. */
+EXPORT int overlapse_history(uint64_t start, uint64_t end, struct call *out) {
+  lock();
+  uint64_t asked = state.totals.asked;
+  int kept = state.recording && start <= end && end <= asked && asked - start <= HISTORY;
+  for (uint64_t at = start; kept && at < end; at++) *out++ = state.history[at % HISTORY];
+  unlock();
+  return kept;
+}

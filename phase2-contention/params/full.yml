@@ -1,0 +1,2 @@
+size_factor: 2
+blocks: 16

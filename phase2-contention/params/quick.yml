@@ -1,0 +1,2 @@
+size_factor: 4
+blocks: 6

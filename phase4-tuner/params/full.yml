@@ -1,0 +1,3 @@
+search_seconds: 60
+blocks: 24
+block_ms: 1000

@@ -1,0 +1,3 @@
+search_seconds: 15
+blocks: 16
+block_ms: 400
