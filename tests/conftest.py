@@ -1,0 +1,55 @@
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=100,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.register_profile(
+    "thorough", settings.get_profile("quick"), derandomize=False, max_examples=10_000
+)
+settings.load_profile("quick")  # For a longer search: pytest --hypothesis-profile thorough
+
+
+@cache
+def _has_gpu():
+    if shutil.which("nvidia-smi") is None:
+        return False
+    check = "import torch; assert torch.cuda.is_available()"
+    return subprocess.run([sys.executable, "-c", check], capture_output=True).returncode == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_gpu():
+        pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _environment(tmp_path_factory):
+    """Keep the user's cache and tuner out of the tests, and let ranks import from this folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+        patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
+        for name in ("NCCL_TUNER_PLUGIN", "NCCL_TUNER_CONFIG_FILE"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def plugin_path(_environment):
+    """The compiled plugin."""
+    from overlapse import plugin_path
+
+    return plugin_path()
