@@ -1,0 +1,50 @@
+# make study    run the study; pass options with ARGS="--preset full --out runs/full"
+# make lab      open the notebooks in JupyterLab
+# make test     run the tests; ARGS goes to pytest
+# make lint     check style, formatting, types and C warnings
+# make bench    time the plugin's look-up
+#
+# Each target first creates and fills the virtual environment if it has to. PYTHON chooses the
+# interpreter that creates it, so give a second one its own: PYTHON=python3.12 VENV=/tmp/py312
+
+PYTHON ?= python3
+VENV ?= .venv
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: study lab test lint bench
+
+study: $(VENV)/.installed
+	$(BIN)/overlapse run $(or $(ARGS),--preset quick)
+
+lab: $(VENV)/.installed
+	$(BIN)/jupyter lab $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(CC) -std=c11 -Wall -Wextra -Werror -fsyntax-only lib/overlapse/tuner/csrc/*.c
+
+bench: $(VENV)/.installed
+	$(BIN)/python benchmarks/plugin_cost.py $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "overlapse needs Python 3.11 or later. Name one: make PYTHON=python3.12" >&2; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	$(INSTALL) '.[dev]'
+	@touch $@ $(VENV)/.installed

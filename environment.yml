@@ -1,0 +1,26 @@
+# From the repository root: conda env create -f environment.yml && conda activate overlapse
+name: overlapse
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11,<3.13
+  - c-compiler  # For the tuner plugin.
+  - ipykernel>=6.25
+  - jinja2>=3.1
+  - jupyterlab>=4
+  - matplotlib-base>=3.8
+  - nbclient>=0.8
+  - pandas>=2.1
+  - papermill>=2.6
+  - psutil>=5.9
+  - pyyaml>=6
+  - scikit-learn>=1.4
+  - seaborn>=0.13
+  - pip
+  # PyPI's torch brings the NCCL that training jobs use. overlapse itself brings xgboost, on Linux
+  # in the build that has no NCCL of its own.
+  - pip:
+      - torch==2.13.0
+      - modal>=1
+      - --editable .
