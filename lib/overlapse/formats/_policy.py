@@ -167,14 +167,14 @@ def _check_header(fields: list[str]) -> None:
             )
 
 
-def _name(column: str, text: str, names: Sequence[str]) -> str:
+def _name(column: str, text: str, names: Sequence[str], also: str = "") -> str:
     if name := _find(text, names):
         return name
-    raise OverlapseError(f"unknown {column} '{text[:40]}'; choose from {', '.join(names)}")
+    raise OverlapseError(f"unknown {column} '{text[:40]}'; choose from {', '.join(names)}{also}")
 
 
 def _choice(column: str, text: str, names: Sequence[str]) -> str | None:
-    return None if text in ("", *_ANY) else _name(column, text, (*names, "any"))
+    return None if text in ("", *_ANY) else _name(column, text, names, " or any")
 
 
 def _size(column: str, text: str) -> int:
