@@ -44,8 +44,8 @@ def _t_within(t: float, freedom: int) -> float:
 @cache
 def t_critical(freedom: int, confidence: float = 0.95) -> float:
     """The half-width of a two-sided interval, in standard errors."""
-    low, high = 0.0, 1000.0
-    for _ in range(40):
+    low, high = 0.0, 1e9
+    for _ in range(60):
         middle = (low + high) / 2
         low, high = (middle, high) if _t_within(middle, freedom) < confidence else (low, middle)
     return high

@@ -1,0 +1,95 @@
+"""Intervals, and how often they call a win on noise like a real machine's."""
+
+import math
+import random
+
+import pandas as pd
+import pytest
+
+from overlapse._stats import paired_ratio, t_critical
+from overlapse.measure._blocks import shuffled
+from overlapse.study._pairs import held_out_best
+
+TRIALS = 1000
+
+
+def noise(chance):
+    """Factors on successive steps: a clock ramp, a slow wave, correlated jitter and rare stalls."""
+    ramp, phase, jitter, step = chance.uniform(0, 0.5), chance.uniform(0, 7), 0.0, 0
+    while True:
+        step, jitter = step + 1, 0.95 * jitter + chance.gauss(0, 0.01)
+        stall = 0.5 if chance.random() < 0.01 else 0
+        yield math.exp(ramp * 0.995**step + 0.05 * math.sin(phase + step / 60) + jitter + stall)
+
+
+def measure(costs, trial, *, blocks=16, steps=10, order=shuffled):
+    factors, times = noise(random.Random(trial)), {name: [] for name in costs}
+    for block in range(blocks):
+        for name in order(list(costs), trial, f"block {block}"):
+            times[name].append(costs[name] * sum(next(factors) for _ in range(steps)) / steps)
+    return times
+
+
+def speedups(true_speedup, **how):
+    runs = (measure({"default": true_speedup, "tuned": 1}, n, **how) for n in range(TRIALS))
+    return [paired_ratio(times["default"], times["tuned"]) for times in runs]
+
+
+def share(flags):
+    flags = list(flags)
+    return sum(flags) / len(flags)
+
+
+@pytest.mark.parametrize("blocks", [4, 16])
+def test_false_wins_stay_under_five_percent(blocks):
+    assert share(ratio.wins for ratio in speedups(1, blocks=blocks)) <= 0.05
+
+
+def test_the_same_noise_fools_a_fixed_order():
+    ratios = speedups(1, order=lambda names, *_: names)
+    assert share(ratio.wins for ratio in ratios) > 0.05
+
+
+def test_a_real_win_is_found_and_its_interval_holds_the_truth():
+    ratios = speedups(1.05)
+    assert share(ratio.wins for ratio in ratios) > 0.95
+    assert 0.93 < share(ratio.low < 1.05 < ratio.high for ratio in ratios) < 0.97
+
+
+def test_the_luckiest_of_many_equal_settings_is_no_win():
+    costs = dict.fromkeys(["default", *"abcdefghijklmno"], 1)
+    tables = (pd.DataFrame(measure(costs, n, blocks=8, steps=4)) for n in range(TRIALS))
+    assert share(held_out_best(table)[1].wins for table in tables) <= 0.05
+
+
+def test_the_default_against_itself_is_no_win():
+    times = measure({"default": 1}, 0)["default"]
+    ratio = paired_ratio(times, times)
+    assert (ratio.value, ratio.low, ratio.high, ratio.wins) == (1, 1, 1, False)
+
+
+def test_one_block_proves_nothing():
+    ratio = paired_ratio([2.0], [1.0])
+    assert (ratio.value, ratio.wins) == (2, False)
+
+
+def test_an_interval_worked_by_hand():
+    ratio = paired_ratio([math.exp(0.1), math.exp(0.2), math.exp(0.3)], [1, 1, 1])
+    margin = 4.3027 * 0.1 / math.sqrt(3)
+    expected = [math.exp(0.2 + side * margin) for side in (-1, 0, 1)]
+    assert [ratio.low, ratio.value, ratio.high] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("freedom", "confidence", "expected"),
+    [
+        (1, 0.95, 12.706),
+        (2, 0.95, 4.303),
+        (15, 0.95, 2.131),
+        (120, 0.95, 1.980),
+        (7, 0.99, 3.499),
+        (1, 0.9999, 6366.2),
+    ],
+)
+def test_critical_values_match_the_tables(freedom, confidence, expected):
+    assert t_critical(freedom, confidence) == pytest.approx(expected, rel=1e-3)
