@@ -30,7 +30,10 @@ def source_digest() -> str:
 
 
 def compiler() -> list[str]:
-    named = shlex.split(os.environ.get("CC", ""))
+    try:
+        named = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise OverlapseError(f"CC is not a command: {error} in {os.environ['CC']}") from None
     for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
         if shutil.which(command[0]):
             return command
@@ -48,15 +51,15 @@ def plugin_path() -> Path:
     target = folder / "libnccl-tuner-overlapse.so"
     if len(str(target)) > _LONGEST_PATH:
         raise OverlapseError(f"NCCL cannot load a path as long as {target}. Set XDG_CACHE_HOME.")
-    if target.exists():
+    if _is_built(target):
         return target
     command = [*compiler(), *FLAGS, *map(str, sorted(SOURCE.glob("*.c")))]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch, target.name)
-            built = subprocess.run([*command, "-o", draft], capture_output=True, text=True)
-            if built.returncode:
+            built = subprocess.run([*command, "-o", draft], capture_output=True, errors="replace")
+            if built.returncode or not _is_built(draft):
                 raise OverlapseError(
                     f"{command[0]} could not compile the tuner plugin:\n{built.stderr.strip()}"
                 )
@@ -69,10 +72,15 @@ def plugin_path() -> Path:
     return target
 
 
+def _is_built(path: Path) -> bool:
+    """A power cut can leave an empty file, which NCCL would skip without a word."""
+    return os.path.isfile(path) and path.stat().st_size > 0
+
+
 def _publish(draft: Path, target: Path) -> None:
     """When several processes build at once the first wins, so a loaded file is never replaced."""
     try:
         os.link(draft, target)
     except OSError:
-        if not target.exists():  # A file system without hard links.
+        if not _is_built(target):  # It is empty, or the file system has no hard links.
             draft.replace(target)
