@@ -1,5 +1,6 @@
 """Reading and writing files. A kill or a full disk leaves nothing half-written that looks whole."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -29,14 +30,14 @@ def read_text(path: Path, most_bytes: int = 2**24) -> str:
 
 def write_whole(path: Path, content: str | bytes) -> None:
     """Replace a file in one step."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    draft = path.parent / f".{path.name}.{os.getpid()}.partial"
     try:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
         draft.replace(path)
     except OSError as error:
         raise OverlapseError(f"cannot write {path}: {error.strerror}") from None
     finally:
-        if draft.exists():
+        with contextlib.suppress(OSError):
             draft.unlink()
 
 
@@ -45,33 +46,39 @@ def write_json(path: Path, value: object) -> None:
 
 
 def append_line(path: Path, record: dict[str, Any]) -> None:
-    """Add a record to a JSON-lines file. A record counts once its line has ended."""
-    with path.open("ab") as file:
-        file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
+    """Add a record to a JSON-lines file. One that a kill cuts short is skipped on reading."""
+    try:
+        with path.open("ab") as file:
+            file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")
+    except OSError as error:
+        raise OverlapseError(f"cannot write {path}: {error.strerror}") from None
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The whole records of a JSON-lines file; none if it does not exist."""
-    if not path.exists():
+    try:
+        *lines, rest = path.read_bytes().split(b"\n")
+    except FileNotFoundError:
         return []
-    *lines, rest = path.read_bytes().split(b"\n")
+    except OSError as error:
+        raise OverlapseError(f"cannot read {path}: {error.strerror}") from None
     records = []
     for number, line in enumerate([*lines, rest], 1):
         try:
-            record = json.loads(line) if line.strip() else None
+            record = json.loads(line)
         except (ValueError, RecursionError):
-            record = line
+            record = None
         if isinstance(record, dict):
             records.append(record)
-        elif record is not None and number <= len(lines):
+        elif line.strip() and number <= len(lines):
             raise OverlapseError(f"{path}, line {number}: damaged, since it is no JSON object")
     return records
 
 
 def mend_last_line(path: Path) -> None:
     """Make a JSON-lines file safe to append to, after a kill that may have cut a record short."""
+    records = read_lines(path)
     if path.exists() and not path.read_bytes().endswith(b"\n"):
-        records = read_lines(path)
         write_whole(path, "".join(json.dumps(r, separators=(",", ":")) + "\n" for r in records))
 
 
