@@ -42,8 +42,9 @@ def positive(value: object) -> float:
         number = float(value) if type(value) in (int, float, str) else math.nan  # type: ignore[arg-type]
     except (ValueError, OverflowError):
         number = math.nan
-    if not 0 < number < math.inf:
-        raise OverlapseError(f"expected a number above 0, not {value!r}")
+    if not 0 < number <= 10**9:
+        limit = " and at most 1e9" if number > 0 else ""
+        raise OverlapseError(f"expected a number above 0{limit}, not {value!r}")
     return number
 
 
