@@ -11,12 +11,26 @@ import psutil
 
 from overlapse._jobs import Job
 
-_EXIT = re.compile(r"rank\s*: (\d+) \(local_rank.*\n\s*exitcode\s*: (-?\d+)")
+_EXIT = re.compile(r"rank\s*: (\d+) \(local_rank.*\n\s*exitcode\s*: (-?\d+) \(pid: (\d+)")
+# How torchrun says that it was the one to send a signal.
+_SENT = {
+    -signal.SIGTERM: "Sending process {} closing signal",
+    -signal.SIGKILL: "Unable to shutdown process {} via",
+}
 
 
 def _tail(path: Path, lines: int = 25) -> str:
     text = path.read_text(errors="replace") if path.exists() else ""
     return "\n".join(text.strip().splitlines()[-lines:])
+
+
+def _own_exits(log: str) -> dict[int, int]:
+    """The status of each rank that failed, less the survivors that torchrun then ended."""
+    return {
+        int(rank): int(code)
+        for rank, code, pid in reversed(_EXIT.findall(log))  # torchrun lists the first one last.
+        if int(code) not in _SENT or _SENT[int(code)].format(pid) not in log
+    }
 
 
 def failure(job: Job, torchrun_log: Path) -> str:
@@ -28,12 +42,8 @@ def failure(job: Job, torchrun_log: Path) -> str:
         ),
         key=lambda found: found[0]["time"],
     )
-    exits = {
-        int(r): int(code) for r, code in _EXIT.findall(torchrun_log.read_text(errors="replace"))
-    }
-    # torchrun ends the survivors with SIGTERM. Any other end without a report came first.
-    silent = [r for r, code in exits.items() if not job.error_file(r).exists()]
-    died = [r for r in silent if exits[r] != -signal.SIGTERM] or ([] if errors else silent)
+    exits = _own_exits(torchrun_log.read_text(errors="replace"))
+    died = [rank for rank in exits if not job.error_file(rank).exists()]
     if died:
         code = exits[died[0]]
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"

@@ -67,6 +67,7 @@ def _environment(machine: Machine, policy_file: Path | None) -> dict[str, str]:
     environment = {"OMP_NUM_THREADS": "1"} | python_environment() | {"PYTHONUNBUFFERED": "1"}
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     environment.pop("NCCL_TUNER_CONFIG_FILE", None)
+    environment.pop("LOGLEVEL", None)  # It can silence torchrun's word on which ranks it ended.
     if machine.backend == "nccl":
         environment["NCCL_TUNER_PLUGIN"] = str(plugin_path())
         # NCCL's log is the witness that a setting took effect.
