@@ -11,11 +11,11 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import papermill
 import psutil
-from nbclient.exceptions import DeadKernelError
+from jupyter_client.manager import AsyncKernelManager
 
 from overlapse._errors import LaunchError, OverlapseError
 from overlapse.launch._detect import PROBE_CACHE, python_environment
@@ -45,17 +45,28 @@ def kernels() -> Iterator[None]:
                 os.environ["JUPYTER_PATH"] = before
 
 
+def _logging_to(log: IO[bytes]) -> type[AsyncKernelManager]:
+    """On a busy machine a kernel that has done its work often prints errors as it shuts down."""
+
+    class Manager(AsyncKernelManager):
+        async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+            await super().start_kernel(**options, stderr=log)
+
+    return Manager
+
+
 def execute(source: Path, target: Path, parameters: Mapping[str, Any]) -> None:
     """Run a notebook, showing what it prints, and save the executed copy even if it fails."""
-    logging.getLogger("papermill").setLevel(logging.ERROR)
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
     others = set(psutil.Process().children())
     # In the main thread papermill would answer Ctrl-C by killing the kernel in mid clean-up.
-    with ThreadPoolExecutor(1) as pool:
+    with tempfile.TemporaryFile() as log, ThreadPoolExecutor(1) as pool:
         done = pool.submit(
             papermill.execute_notebook,
             *(str(path).replace("{", "{{").replace("}", "}}") for path in (source, target)),
             parameters=dict(parameters),
             kernel_name="python3",
+            kernel_manager_class=_logging_to(log),
             progress_bar=False,
             stdout_file=sys.stdout,
             autosave_cell_every=0,
@@ -65,10 +76,11 @@ def execute(source: Path, target: Path, parameters: Mapping[str, Any]) -> None:
         except KeyboardInterrupt:
             _interrupt(done, others)
             raise
-        except DeadKernelError:
-            raise LaunchError(
-                f"the kernel of {source.name} died. The samples so far are kept."
-            ) from None
+        except RuntimeError as error:  # The kernel died, or never answered.
+            log.seek(0)
+            last_words = log.read().decode(errors="replace").strip().splitlines()[-15:]
+            lines = [f"the kernel of {source.name} stopped: {error}", *last_words]
+            raise LaunchError("\n".join([*lines, "The samples so far are kept."])) from None
         except papermill.PapermillExecutionError as error:
             if error.ename == "OverlapseError":
                 raise OverlapseError(error.evalue) from None

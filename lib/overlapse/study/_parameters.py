@@ -140,7 +140,7 @@ class Parameters:
 
     def resolved(self, machine: Machine) -> Self:
         defaults = {"ranks": machine.ranks} | self.defaults_for(machine)
-        missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        missing: dict[str, Any] = {n: v for n, v in defaults.items() if getattr(self, n) is None}
         return dataclasses.replace(self, backend=machine.backend, **missing)
 
     def measured(self) -> dict[str, Any]:
