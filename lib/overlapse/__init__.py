@@ -13,10 +13,14 @@ if TYPE_CHECKING:
     from overlapse._errors import LaunchError, OverlapseError
     from overlapse._settings import Policy, Position, Rule, Setting
     from overlapse.formats._policy import read_policy, write_policy
+    from overlapse.online._marks import mark_step, report_latency
     from overlapse.study._baseline import Baseline
     from overlapse.study._contention import Contention
+    from overlapse.study._evaluation import Evaluation
     from overlapse.study._iteration import IterationProxy
     from overlapse.study._run import run_study
+    from overlapse.study._tune import tune
+    from overlapse.study._tuned_job import TunedJob
     from overlapse.study._tuning import Tuning
     from overlapse.tuner._build import plugin_path
 
@@ -24,10 +28,14 @@ _HOMES = {
     "_errors": ("LaunchError", "OverlapseError"),
     "_settings": ("Policy", "Position", "Rule", "Setting"),
     "formats._policy": ("read_policy", "write_policy"),
+    "online._marks": ("mark_step", "report_latency"),
     "study._baseline": ("Baseline",),
     "study._contention": ("Contention",),
+    "study._evaluation": ("Evaluation",),
     "study._iteration": ("IterationProxy",),
     "study._run": ("run_study",),
+    "study._tune": ("tune",),
+    "study._tuned_job": ("TunedJob",),
     "study._tuning": ("Tuning",),
     "tuner._build": ("plugin_path",),
 }
@@ -35,6 +43,7 @@ _HOMES = {
 __all__ = [
     "Baseline",
     "Contention",
+    "Evaluation",
     "IterationProxy",
     "LaunchError",
     "OverlapseError",
@@ -42,10 +51,14 @@ __all__ = [
     "Position",
     "Rule",
     "Setting",
+    "TunedJob",
     "Tuning",
+    "mark_step",
     "plugin_path",
     "read_policy",
+    "report_latency",
     "run_study",
+    "tune",
     "write_policy",
 ]
 
@@ -53,7 +66,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(f"overlapse.{home}"), name)
+            globals()[name] = getattr(importlib.import_module(f"overlapse.{home}"), name)
+            return globals()[name]
     raise AttributeError(f"module 'overlapse' has no attribute {name!r}")
 
 

@@ -1,6 +1,9 @@
 """Where a measurement ran. Every figure and table carries its label."""
 
+import os
+import platform
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from overlapse._errors import OverlapseError
@@ -8,7 +11,7 @@ from overlapse._errors import OverlapseError
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    backend: str  # nccl or gloo
+    backend: str  # nccl or gloo; a user's job may have another.
     ranks: int
     nodes: int = 1
     gpu: str | None = None
@@ -33,10 +36,10 @@ class Machine:
 
     @property
     def label(self) -> str:
-        if self.backend == "gloo":
-            return f"CPU, gloo, {self.ranks} ranks"
+        if self.backend != "nccl":
+            return f"{self.gpu or 'CPU'}, {self.backend}, {self.ranks} ranks"
         if not self.sharing:
-            return f"{self.ranks} x {self.gpu}, NCCL {self.nccl}"
+            return f"{self.ranks} x {self.gpu or 'GPU'}, NCCL {self.nccl}"
         label = f"{self.ranks} ranks sharing one GPU ({self.gpu}), NCCL {self.nccl}"
         if self.sharing == "sockets":
             label += " over sockets"
@@ -45,7 +48,7 @@ class Machine:
     @property
     def limits(self) -> list[str]:
         """What a reader must know before trusting times from this machine."""
-        if self.backend == "gloo":
+        if self.backend == "gloo" and not self.gpu:
             return [
                 "The collectives and the overlap are real, but they ran on CPUs through gloo. "
                 "They say nothing about NCCL, and bucket size is the only knob."
@@ -68,3 +71,25 @@ class Machine:
                 "good for checking that things work, and for nothing else."
             )
         return limits
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def overrides() -> list[str]:
+    """A sentence for each variable in this process that takes a choice away from any tuner."""
+    return [
+        f"{name}={os.environ[name]} is set and overrides overlapse: NCCL uses no other {what}, "
+        "whatever a policy says. Channel counts still apply."
+        for name, what in (("NCCL_ALGO", "algorithm"), ("NCCL_PROTO", "protocol"))
+        if os.environ.get(name)
+    ]

@@ -3,24 +3,13 @@
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Mapping, Sequence
 from types import FrameType
 
 from overlapse._errors import OverlapseError
-from overlapse.tuner._build import plugin_path
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-
-
-def plugin_variables() -> dict[str, str]:
-    """NCCL loads one tuner, so another one in the environment is a conflict for the user to settle."""
-    other = os.environ.get("NCCL_TUNER_PLUGIN", "")
-    if other and other.lower() != "none" and "overlapse" not in os.path.basename(other):
-        raise OverlapseError(
-            f"another tuner plugin is set: NCCL_TUNER_PLUGIN={other}. NCCL loads only one, so "
-            "unset it to use overlapse's, and compare against it in a separate run."
-        )
-    return {"NCCL_TUNER_PLUGIN": str(plugin_path())}
 
 
 def run_command(command: Sequence[str], environment: Mapping[str, str]) -> int:
@@ -34,7 +23,8 @@ def run_command(command: Sequence[str], environment: Mapping[str, str]) -> int:
         if number != signal.SIGINT or not _in_foreground():  # The terminal tells the child itself.
             child.send_signal(number)
 
-    before = {number: signal.signal(number, forward) for number in _FORWARDED}
+    numbers = _FORWARDED if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, forward) for number in numbers}
     try:
         status = child.wait()
     finally:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -13,7 +12,7 @@ from typing import Any
 
 from overlapse._errors import OverlapseError
 from overlapse._files import cache_folder, write_json
-from overlapse._machine import Machine
+from overlapse._machine import Machine, cores, cpu_name, overrides
 from overlapse.launch import _shared_gpu
 from overlapse.launch._guard import MPS_CONTROL
 
@@ -27,7 +26,7 @@ def detect(
     nccl_library: str | None = None,
     mps: bool = True,
 ) -> Machine:
-    library = None if nccl_library is None else _library_file(nccl_library)
+    library = None if nccl_library is None else library_file(nccl_library)
     machine = choose(probe(library), backend, ranks, library, mps)
     newer = _newer_nccl_folder() / "nvidia/nccl/lib/libnccl.so.2"
     if machine.sharing == "sockets" and library is None and newer.exists():
@@ -41,7 +40,7 @@ def choose(
     """Decide from what `probe` found."""
     gpus = found["gpus"] if found["nccl"] else []
     host = {name: found[name] for name in ("torch", "cuda", "python")}
-    host |= {"cpu": _cpu_name(), "cores": cores()}
+    host |= {"cpu": cpu_name(), "cores": cores()}
     if backend == "gloo" or not gpus:
         if backend == "nccl" or library:
             cause = "sees no GPU" if found["nccl"] else "is built without NCCL"
@@ -87,16 +86,11 @@ def advice(machine: Machine) -> list[str]:
         )
     if machine.sharing and not machine.mps:
         lines.append("Without MPS the ranks take turns on the GPU: the times are only time slices.")
-    lines += [
-        f"{name}={os.environ[name]} is set. It limits NCCL's default and every other setting."
-        for name in ("NCCL_ALGO", "NCCL_PROTO")
-        if machine.backend == "nccl" and os.environ.get(name)
-    ]
-    return lines
+    return lines + (overrides() if machine.backend == "nccl" else [])
 
 
 def probe(library: str | None) -> dict[str, Any]:
-    """What torch finds. Starting it takes seconds, so the notebooks of one study share an answer."""
+    """What torch finds. Starting it takes seconds, so a study's notebooks share one answer."""
     if PROBE_CACHE not in os.environ:
         return _ask_torch(library)
     path = Path(os.environ[PROBE_CACHE], hashlib.sha256(str(library).encode()).hexdigest())
@@ -136,11 +130,7 @@ def python_environment() -> dict[str, str]:
     return dict(os.environ) | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _library_file(name: str) -> str:
+def library_file(name: str) -> str:
     path = Path(name).expanduser().absolute()
     places = [path, *(path / lib / "libnccl.so.2" for lib in (".", "lib", "nvidia/nccl/lib"))]
     found = next((place for place in places if place.is_file()), None)
@@ -155,11 +145,3 @@ def _library_file(name: str) -> str:
 
 def _newer_nccl_folder() -> Path:
     return cache_folder() / "nccl"
-
-
-def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from overlapse._settings import Policy
@@ -29,7 +30,7 @@ def time_arms(rank: Rank, arms: Mapping[str, Arm], steps: int) -> dict[str, floa
     The arms run back to back with one wait at the end, so that the device never idles between
     them. One untimed step first lines the ranks up and lets the host get ahead of the device.
     """
-    marks = []
+    marks: list[object] = []
     for arm in arms.values():
         if arm.policy is not None:
             rank.use(arm.policy)
@@ -40,7 +41,7 @@ def time_arms(rank: Rank, arms: Mapping[str, Arm], steps: int) -> dict[str, floa
             arm.step()
         marks.append(rank.clock.mark())
     rank.clock.wait(marks[-1])
-    times = [rank.clock.between_ms(a, b) / steps for a, b in zip(marks, marks[1:], strict=False)]
+    times = [rank.clock.between_ms(a, b) / steps for a, b in pairwise(marks)]
     return dict(zip(arms, rank.slowest(times), strict=True))
 
 

@@ -32,11 +32,14 @@ class HostClock:
 
 
 class CudaClock:
-    """Events on the current stream. Only `wait` blocks."""
+    """Events on a device's current stream. Only `wait` blocks."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device
 
     def mark(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(torch.cuda.current_stream(self._device))
         return event
 
     def reached(self, mark: torch.cuda.Event) -> bool:

@@ -1,6 +1,7 @@
 """A stand-in for a training step, in which each layer's all-reduce overlaps the next layer."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from overlapse.measure._rank import Rank
 class Proxy:
     def __init__(self, rank: Rank, shape: ProxyShape) -> None:
         self.shape = shape
-        like = {"device": rank.device, "dtype": rank.dtype}
+        like: dict[str, Any] = {"device": rank.device, "dtype": rank.dtype}
         self._left, self._right, self._out = (
             torch.randn(shape.matrix_size, shape.matrix_size, **like) for _ in range(3)
         )

@@ -16,10 +16,10 @@ from overlapse.measure._stress import Stress
 
 
 class Sampler:
-    """All-reduces of any size up to a largest one, in place, on buffers made once."""
+    """A collective of any size up to a largest one, in place, on buffers made once."""
 
-    def __init__(self, rank: Rank, largest_bytes: int) -> None:
-        self.rank = rank
+    def __init__(self, rank: Rank, largest_bytes: int, collective: str = "all_reduce") -> None:
+        self.rank, self._collective = rank, collective
         count = largest_bytes // rank.dtype.itemsize
         self._source = torch.randn(count, device=rank.device, dtype=rank.dtype)
         self._buffer = self._source.clone()
@@ -27,13 +27,20 @@ class Sampler:
         self._launch_ms = 0.05
 
     def call(self, size_bytes: int) -> Callable[[], object]:
-        return partial(dist.all_reduce, self._view(size_bytes))
+        whole = self._view(size_bytes)
+        if self._collective == "all_reduce":
+            return partial(dist.all_reduce, whole)
+        own = whole.view(self.rank.count, -1)[self.rank.index]
+        return {
+            "all_gather": partial(dist.all_gather_into_tensor, whole, own),
+            "reduce_scatter": partial(dist.reduce_scatter_tensor, own, whole),
+        }[self._collective]
 
     def _view(self, size_bytes: int) -> torch.Tensor:
         return self._buffer[: size_bytes // self.rank.dtype.itemsize]
 
     def check(self, size_bytes: int, setting: Setting) -> Row:
-        """Whether the setting takes effect at this size and gives the right sums."""
+        """Whether the setting takes effect at this size and an all-reduce sums rightly."""
         rank, view = self.rank, self._view(size_bytes)
         # Each element gets 1 from at most two ranks, so the sum is exact in any type and order.
         owner = torch.arange(len(view), device=rank.device, dtype=torch.int32) % (rank.count + 1)

@@ -37,6 +37,18 @@ class Transformer:
     def arm(self, policy: Policy) -> Arm:
         return Arm(self._step, policy)
 
+    def without_communication(self) -> Arm | None:
+        """FSDP cannot step without its gathers."""
+        model = self._model
+        if not isinstance(model, nn.parallel.DistributedDataParallel):
+            return None
+
+        def step() -> None:
+            with model.no_sync():
+                self._step()
+
+        return Arm(step, Policy())
+
     def _step(self) -> None:
         inputs = torch.randn(self._batch, device=self._device)
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):

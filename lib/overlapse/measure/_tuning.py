@@ -51,7 +51,7 @@ def search(
         times = block(rank, name, arms, round_.steps, seed)
         round_.times = {policy: times[str(policy)] for policy in round_.policies}
         budget.spent += round_.steps * len(arms)
-    return outcome.policy
+    return outcome.result
 
 
 def tune(

@@ -34,31 +34,30 @@ def bandwidth_and_step(timed: pd.DataFrame, compute_ms: float, hardware: str) ->
                 line["busbw_gb_s"], line["step_ms"], color=colours[str(name)], lw=0.8, alpha=0.5
             )
         sns.scatterplot(
-            table, x="busbw_gb_s", y="step_ms", hue="family", hue_order=list(colours), palette=colours,
-            s=55, zorder=3, ax=axes,
-        )  # fmt: skip
+            table,
+            x="busbw_gb_s",
+            y="step_ms",
+            hue="family",
+            hue_order=list(colours),
+            palette=colours,
+            s=55,
+            zorder=3,
+            ax=axes,
+        )
         axes.axhline(compute_ms, color=_style.GREY, ls="--", label="compute alone")
         same_size = table[table["family"] != "larger buckets"]
         rivals = same_size if len(same_size) > 1 else table
-        notes: dict[str, list[str]] = {"default": []}
-        notes.setdefault(rivals.sort_values("step_ms").iloc[0].setting, []).append("shortest step")
-        notes.setdefault(rivals.sort_values("busbw_gb_s").iloc[-1].setting, []).append(
-            "best bandwidth"
-        )
+        rings = {
+            "shortest step": ("o", rivals.sort_values("step_ms").iloc[0]),
+            "best bandwidth": ("s", rivals.sort_values("busbw_gb_s").iloc[-1]),
+        }
+        for words, (marker, row) in rings.items():
+            label = f"{words}:\n{row.setting}"
+            look = {"ms": 14, "mfc": "none", "mec": _style.INK, "mew": 1.3, "ls": "", "zorder": 4}
+            axes.plot(row.busbw_gb_s, row.step_ms, marker=marker, label=label, **look)
         _style.log_axis(axes, "x")
-        _style.log_axis(axes, "y") if table["step_ms"].max() > 2 * compute_ms else None
-        for number, (name, words) in enumerate(notes.items()):
-            row = table[table["setting"] == name].iloc[0]
-            axes.annotate(
-                f"{name}\n({', '.join(words)})" if words else name,
-                (row.busbw_gb_s, row.step_ms),
-                xytext=((0.9, 0.62), (0.5, 0.62), (0.78, 0.82))[number],
-                textcoords="axes fraction",
-                ha="center",
-                fontsize=9,
-                arrowprops={"arrowstyle": "-", "color": "#555555", "lw": 0.7, "shrinkB": 4},
-                bbox={"boxstyle": "round", "fc": "white", "ec": "#cccccc"},
-            )
+        if table["step_ms"].max() > 2 * compute_ms:
+            _style.log_axis(axes, "y")
         axes.set(xlabel="Isolated bus bandwidth (GB/s)", ylabel="Step time (ms)")
         _style.legend_beside(axes)
     return figure

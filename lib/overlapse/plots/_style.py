@@ -1,4 +1,4 @@
-"""One look for every figure: units, readable sizes, the hardware, and a fixed colour per setting."""
+"""One look for every figure: units, readable sizes, the hardware, a fixed colour per setting."""
 
 import io
 from collections.abc import Iterable, Iterator

@@ -23,11 +23,17 @@ def speedups(
             axes.scatter(dots, [row + 0.22] * len(dots), s=14, color=colour, alpha=0.4, lw=0)
             errors = [[ratio.value - ratio.low], [ratio.high - ratio.value]]
             axes.errorbar(ratio.value, row, xerr=errors, fmt="o", color=colour, capsize=4)
-            axes.annotate(f"{ratio.value:.3f}x", (ratio.value, row - 0.16), ha="center", fontsize=9)
+            axes.annotate(
+                f"{ratio.value:.3f}x",
+                (ratio.value, row - 0.16),
+                ha="center",
+                fontsize=9,
+                bbox={"fc": "white", "ec": "none", "pad": 1},
+            )
         names = ["default against itself" if name == "control" else name for name in ratios]
         axes.set_yticks(range(len(ratios)), names)
         axes.set(xlabel="Speed-up (x)", ylim=(len(ratios) - 0.5, -0.6))
-        axes.axvline(1, color=_style.INK, lw=1)
+        axes.axvline(1, color=_style.INK, lw=1, zorder=1)
     return figure
 
 
@@ -51,4 +57,37 @@ def search(table: pd.DataFrame, hardware: str) -> Figure:
         left.set(xlabel="Median step (ms)", ylabel="")
         left.tick_params(axis="y", labelsize=8)
         right.set(xlabel="Steps spent", ylabel="")
+    return figure
+
+
+def job(blocks: pd.DataFrame, marks: Mapping[int, str], hardware: str) -> Figure:
+    timed = blocks.dropna(subset="step_ms")
+    kinds = pd.Series("a policy on trial", timed.index)
+    kinds[timed["stage"].isin(["confirm", "recheck", "waiting"])] = "the search's winner"
+    kinds[timed["stage"].isin(["settled", "frozen", "observe"])] = "the policy in force"
+    kinds[timed["policy"] == "default"] = "default"
+    colours = {
+        "default": _style.INK,
+        "a policy on trial": "#b5b5b5",
+        "the search's winner": _style.ACCENT,
+        "the policy in force": "#029e73",
+    }
+    with _style.canvas("Step time through the job, a dot for each block", hardware) as (
+        figure,
+        axes,
+    ):
+        for kind, colour in colours.items():
+            if len(rows := timed[kinds == kind]):
+                middle = rows["step"] + rows["steps"] / 2
+                axes.scatter(middle, rows["step_ms"], s=18, color=colour, lw=0, label=kind)
+        for step, event in marks.items():
+            axes.axvline(step, color=_style.GREY, ls="--", lw=1)
+            place = axes.get_xaxis_transform()
+            axes.text(step, 0.98, event, transform=place, rotation=90, ha="right", va="top")
+        if timed["step_ms"].max() > 2 * timed["step_ms"].min():
+            _style.log_axis(axes, "y")
+        if len(timed) and timed["step"].max() > 5000:
+            axes.set_xscale("log")
+        axes.set(xlabel="Step", ylabel="Step time (ms)")
+        _style.legend_beside(axes)
     return figure

@@ -24,6 +24,7 @@ _LABELS = {
     "speedup": "Speed-up",
     "evaluation": "Evaluation",
     "use": "To use it",
+    "note": "Note",
 }
 _LONGEST_TABLE = 500
 

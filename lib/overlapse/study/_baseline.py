@@ -122,6 +122,7 @@ class Baseline(Phase[SweepParameters]):
             ]
             findings.append(
                 f"Chosen on half of the blocks and checked on the rest, a forced setting beats the "
-                f"default at {len(wins)} of {len(times)} sizes{': ' if wins else ''}{', '.join(wins)}."
+                f"default at {len(wins)} of {len(times)} sizes"
+                f"{': ' if wins else ''}{', '.join(wins)}."
             )
         return findings + check_findings(summary)

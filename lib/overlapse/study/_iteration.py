@@ -146,7 +146,7 @@ class IterationProxy(Phase[IterationParameters]):
                 )
                 findings.append(
                     f"The {knob} with the best isolated bandwidth is {widest.setting} "
-                    f"({widest.busbw_gb_s:.3g} GB/s), whose step runs {widest.speedup:.3f}x as fast "
-                    f"as the default's. {verdict}"
+                    f"({widest.busbw_gb_s:.3g} GB/s), whose step runs {widest.speedup:.3f}x as "
+                    f"fast as the default's. {verdict}"
                 )
         return findings + check_findings(self.table("settings"))

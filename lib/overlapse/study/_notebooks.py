@@ -19,6 +19,7 @@ NOTEBOOKS = {
     "contention": ("phase2-contention", "Contention"),
     "iteration-proxy": ("phase3-iteration-proxy", "IterationProxy"),
     "tuner": ("phase4-tuner", "Tuning"),
+    "evaluation": ("phase4-tuner", "Evaluation"),
 }
 STUDY = ("baseline", "contention", "iteration-proxy", "tuner")
 FOLDERS = tuple(dict.fromkeys(folder for folder, _ in NOTEBOOKS.values()))

@@ -10,6 +10,13 @@ def by_block(samples: pd.DataFrame, name: str, value: str) -> pd.DataFrame:
     return samples.pivot_table(index="block", columns=name, values=value, sort=False)
 
 
+def by_setting(rows: pd.DataFrame) -> pd.DataFrame:
+    """What a search spent on each setting and what it saw, the fastest first."""
+    rows = rows.reindex(columns=["setting", "steps", "step_ms"])
+    table = rows.groupby("setting").agg(steps=("steps", "sum"), step_ms=("step_ms", "median"))
+    return table.reset_index().sort_values("step_ms", ignore_index=True)
+
+
 def ratio(times: pd.DataFrame, over: str, under: str, confidence: float = 0.95) -> Ratio:
     both = times[times[over].notna() & times[under].notna()]
     return paired_ratio(list(both[over]), list(both[under]), confidence)

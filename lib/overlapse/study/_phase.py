@@ -1,17 +1,15 @@
-"""What the notebooks share: parameters in, samples on disk, then tables, figures and findings."""
+"""What the notebooks share: parameters in, and samples on disk that a stopped run keeps."""
 
 from __future__ import annotations
 
 import dataclasses
-import html
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from overlapse._errors import OverlapseError
 from overlapse._files import read_lines, write_whole
@@ -19,27 +17,15 @@ from overlapse._machine import Machine
 from overlapse._runs import Run
 from overlapse.launch._detect import advice, detect
 from overlapse.launch._local import launch
-from overlapse.report._html import write_report
-from overlapse.report._sections import Section, save_section
-from overlapse.study._parameters import Parameters, in_notebook, unknown_name
+from overlapse.study._parameters import Parameters, in_notebook
+from overlapse.study._results import Results
 
 P = TypeVar("P", bound=Parameters)
 
 
-class Sentences(list[str]):
-    """A list that a notebook shows as bullet points."""
-
-    def _repr_html_(self) -> str:
-        return "<ul>" + "".join(f"<li>{html.escape(line)}</li>" for line in self) + "</ul>"
-
-
-class Phase(Generic[P]):
+class Phase(Results, Generic[P]):
     """One notebook's work. Keyword arguments are the notebook's parameters."""
 
-    _name: ClassVar[str]
-    _title: ClassVar[str]
-    _question: ClassVar[str]
-    _method_limits: ClassVar[tuple[str, ...]] = ()
     _parameter_type: type[P]
 
     def __init__(self, **parameters: Any) -> None:
@@ -53,8 +39,7 @@ class Phase(Generic[P]):
             entry = self._finished_entry(self._source)
             self._machine = Machine.from_json(entry["machine"])
             self._p = self._parameter_type.of(entry["parameters"])
-        self._run = Run.writable(asked.out)
-        self._made: dict[tuple[str, str], Any] = {}
+        super().__init__(Run.writable(asked.out), self._machine)
         self._check_folder()
 
     @classmethod
@@ -62,18 +47,6 @@ class Phase(Generic[P]):
         """Take the parameters from a notebook's `globals()`."""
         known = cls._parameter_type.names()  # type: ignore[misc]
         return cls(**in_notebook(namespace, known))
-
-    def __repr__(self) -> str:
-        return f"{self._title} on {self.hardware}, in {self.out}"
-
-    @property
-    def out(self) -> Path:
-        """The run folder."""
-        return self._run.path
-
-    @property
-    def hardware(self) -> str:
-        return self._machine.label
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -88,54 +61,11 @@ class Phase(Generic[P]):
                 self._copy(self._source) if self._source else self._take()
         return self.table("samples")
 
-    def table(self, name: str) -> pd.DataFrame:
-        table: pd.DataFrame = self._make("table", name, self._tables())
-        return table.rename_axis(columns=self.hardware)
-
-    def figure(self, name: str) -> Figure:
-        figure: Figure = self._make("figure", name, self._figures())
-        return figure
-
-    def findings(self) -> list[str]:
-        self._finished_entry(self._run)
-        return Sentences(self._findings())
-
-    def limits(self) -> list[str]:
-        return Sentences([*self._machine.limits, *self._method_limits])
-
-    def save(self) -> Path:
-        """Write the tables and figures to the run folder, and return its renewed report."""
-        section = Section(
-            title=self._title,
-            question=self._question,
-            findings=self.findings(),
-            limits=list(self._method_limits),
-            answer=self._answer(),
-            tables={name: self.table(name) for name in self._tables()},
-            figures={name: self.figure(name) for name in self._figures()},
-        )
-        save_section(self._run.folder(self._name), section, self.hardware)
-        return write_report(self._run)
-
-    # What each notebook supplies.
-
     def _launches(self) -> None:
         raise NotImplementedError
 
-    def _tables(self) -> dict[str, Callable[[], pd.DataFrame]]:
-        raise NotImplementedError
-
-    def _figures(self) -> dict[str, Callable[[], Figure]]:
-        raise NotImplementedError
-
-    def _findings(self) -> list[str]:
-        raise NotImplementedError
-
-    def _answer(self) -> dict[str, str]:
-        """Lines for the top of the report."""
-        return {}
-
-    # What they build on.
+    def _check_ready(self) -> None:
+        self._finished_entry(self._run)
 
     def _launch(self, task: str, policy_file: Path | None = None, /, **arguments: Any) -> None:
         variables = launch(
@@ -163,14 +93,6 @@ class Phase(Generic[P]):
         return pd.DataFrame(
             [{"block": n, **row} for n, record in enumerate(found, 1) for row in record["rows"]]
         )
-
-    def _make(self, kind: str, name: str, makers: Mapping[str, Callable[[], Any]]) -> Any:
-        if (kind, name) not in self._made:
-            self._finished_entry(self._run)
-            if name not in makers:
-                raise OverlapseError(str(unknown_name(name, makers)).replace("parameter", kind, 1))
-            self._made[kind, name] = makers[name]()
-        return self._made[kind, name]
 
     def _finished_entry(self, run: Run) -> dict[str, Any]:
         entry = run.parts().get(self._name, {})

@@ -129,9 +129,7 @@ class Tuning(Phase[TuningParameters]):
         return pd.DataFrame(rows)
 
     def _search(self) -> pd.DataFrame:
-        rows = self._rows("search").reindex(columns=["setting", "steps", "step_ms"])
-        table = rows.groupby("setting").agg(steps=("steps", "sum"), step_ms=("step_ms", "median"))
-        return table.reset_index().sort_values("step_ms", ignore_index=True)
+        return _pairs.by_setting(self._rows("search"))
 
     def _calls(self) -> pd.DataFrame:
         """For each call of a step in the new launch: what was meant, and what NCCL logged."""

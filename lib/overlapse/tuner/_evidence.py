@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from overlapse._settings import Policy
 
 _PRIOR_NOISE, _PRIOR_WEIGHT = 0.03, 3  # Of a block's log time, until the rounds say otherwise.
+_ONE_BLOCK_SLACK = 0.05
 
 
 @dataclass
@@ -66,6 +67,9 @@ class Standings:
         self.cost = dict(zip(policies, cost, strict=True))
         self._counts = dict(zip(policies, counts, strict=True))
 
+    def blocks(self, policy: Policy) -> int:
+        return self._counts[policy]
+
     def error(self, policy: Policy) -> float:
         return self.noise / math.sqrt(self._counts[policy])
 
@@ -79,3 +83,8 @@ class Standings:
             return False
         margin = errors * math.hypot(self.error(policy), self.error(leader))
         return self.cost[policy] - self.cost[leader] > margin + slack
+
+    def in_the_running(self, policy: Policy, leader: Policy, errors: float) -> bool:
+        """A single block puts a policy out only by a wide gap, since it may have been a stall."""
+        once = self._counts.get(policy) == 1
+        return not self.behind(policy, leader, errors, _ONE_BLOCK_SLACK if once else 0)

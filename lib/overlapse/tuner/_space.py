@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from overlapse._settings import DEFAULT, Policy, Position, Rule, Setting
 from overlapse.tuner._binding import Call, Progress
 
 # Tried in waves from many channels to few, since too few cost far more than too many.
-CHANNEL_WAVES = ((16, 12, 8), (6, 4), (3, 2))
+CHANNEL_WAVES = ((16, 12, 8), (6, 4), (3, 2), (1,))
 _REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
 _LL_LIMIT = 8 * 2**20  # LL spends half its traffic on flags, which only small messages can afford.
 _MOST_BANDS = 12
@@ -21,6 +21,9 @@ class Space(Protocol):
 
     def refinements(self, best: Policy) -> list[list[Policy]]:
         """Variations of a policy: those that cannot cost much, then the others."""
+
+    def arms(self) -> list[Policy]:
+        """A flat list, for a strategy that knows nothing of their order."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class Buckets:
 
     def refinements(self, best: Policy) -> list[list[Policy]]:
         return []
+
+    def arms(self) -> list[Policy]:
+        return self.opening()[0]
 
 
 class Band(NamedTuple):
@@ -54,6 +60,13 @@ class Slot:
     exposed: bool
     position: Position | None
     others: tuple[Setting, ...]  # The algorithms and protocols to try in place of NCCL's.
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+        position = Position(**fields["position"]) if fields["position"] else None
+        others = tuple(Setting(**other) for other in fields["others"])
+        return cls(Band(*fields["band"]), fields["exposed"], position, others)
 
 
 def find_slots(
@@ -120,6 +133,27 @@ def _others(call: Call, band: Band) -> tuple[Setting, ...]:
     )
 
 
+def in_step(
+    slots: Sequence[Slot], calls: Sequence[Call], communicators: Sequence[Progress]
+) -> bool:
+    """Whether the slots' positions, counted from the first call, end a period at the last.
+
+    A saved policy counts from the job's start, so set-up calls of a band's size would shift it.
+    """
+    shapes = {comm.serial: (comm.nodes, comm.ranks) for comm in communicators}
+    for band, position in ((slot.band, slot.position) for slot in slots if slot.position):
+        counts = Counter(
+            call.serial
+            for call in calls
+            if call.collective == band.collective
+            and band.min_bytes <= call.size_bytes <= band.max_bytes
+            and shapes.get(call.serial) == (band.nodes, band.ranks)
+        )
+        if not counts or any(count % position.period for count in counts.values()):
+            return False
+    return True
+
+
 def merge_slots(by_rank: Sequence[Sequence[Slot]]) -> list[Slot]:
     """One list for all ranks. Where they differ, as pipeline stages do, positions are dropped."""
     if all(slots == by_rank[0] for slots in by_rank):
@@ -170,6 +204,10 @@ class Settings:
     def other_cells(self) -> list[Setting]:
         return list(dict.fromkeys(cell for slot in self._main for cell in slot.others))
 
+    def arms(self) -> list[Policy]:
+        channels = [policy for wave in self.opening() for policy in wave]
+        return channels + [self.when_hidden(cell) for cell in self.other_cells()]
+
     def refinements(self, best: Policy) -> list[list[Policy]]:
         now = dict(
             zip(self.slots, self._choices.get(best, [DEFAULT] * len(self.slots)), strict=True)
@@ -195,3 +233,12 @@ class Settings:
             # NCCL gives large messages every channel, but small ones may get fewer than would pay.
             safe.append(changed(small, Setting(channels=self.most_channels)))
         return [safe, bold]
+
+
+def forced_cells(policy: Policy) -> set[tuple[str, str | None, str | None]]:
+    """What a policy forces. A change of channels alone connects nothing."""
+    return {
+        (rule.collective, rule.setting.algorithm, rule.setting.protocol)
+        for rule in policy.rules
+        if rule.setting.algorithm or rule.setting.protocol
+    }

@@ -1,0 +1,75 @@
+"""Running the online tuner on one of our own workloads, as `overlapse tune` runs it on a job."""
+
+from collections.abc import Callable
+from typing import Any
+
+from overlapse._settings import Policy
+from overlapse._stats import Ratio
+from overlapse.formats._policy import format_policy
+from overlapse.measure._blocks import Arm
+from overlapse.measure._rank import Rank, Row
+from overlapse.online._director import Director, settings_for
+from overlapse.online._options import Effort
+from overlapse.online._session import Session
+from overlapse.online._store import default_store
+from overlapse.tuner._binding import Plugin
+from overlapse.tuner._space import Space
+
+
+class _Notes:
+    def __init__(self) -> None:
+        self.blocks: list[Row] = []
+        self.decisions: list[Row] = []
+
+    def block(self, record: dict[str, Any]) -> None:
+        self.blocks.append(record)
+
+    def decision(
+        self,
+        step: int,
+        event: str,
+        text: str,
+        policy: Policy | None = None,
+        speedup: Ratio | None = None,
+    ) -> None:
+        self.decisions.append({"step": step, "event": event, "text": text})
+
+
+def learn(
+    rank: Rank, key: str, arm_for: Callable[[Policy], Arm], effort: Effort, buckets: Space | None
+) -> list[Row]:
+    """Step until the tuner has settled; ours goes on for a whole block, which shows its cost.
+
+    The tuner finds its own space in the plugin's calls. Without NCCL it is given `buckets`, which
+    the proxy can follow and a user's job could not.
+    """
+    notes, director = _Notes(), None
+    if rank.index == 0:
+        space_for = (lambda _: buckets) if buckets else settings_for
+        director = Director(effort, Policy(), rank.count, notes, space_for)
+    store = default_store(key)
+    plugin = rank.plugin if rank.on_gpu else Plugin()
+    rank.use(Policy())
+    session = Session(store, rank.index, rank.count, plugin, rank.clock, director)
+    steps: dict[Policy, Callable[[], object]] = {}
+    plan, settled = None, 0
+    while settled < (1 if effort.strategy == "epsilon-greedy" else 2):
+        if session.plan is not plan:
+            plan = session.plan
+            rank.beat()
+            if plan.stage == "frozen":
+                raise RuntimeError(f"the tuner gave up: {notes.decisions}")
+            settled += plan.stage == "settled"
+            if plan.policy not in steps:
+                steps[plan.policy] = arm_for(plan.policy).step
+            step = steps[plan.policy]
+        step()
+        session.end_step()
+    rank.clock.wait(rank.clock.mark())
+    rank.slowest([0])
+    session.close()
+    result = {
+        "policy": format_policy(session.plan.policy),
+        "tried": list(map(format_policy, steps)),
+    }
+    return [rank.from_first(result | {"blocks": notes.blocks, "decisions": notes.decisions})]

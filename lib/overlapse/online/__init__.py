@@ -1,0 +1,1 @@
+"""Tuning inside a user's training job. It needs only torch and the standard library."""

@@ -1,0 +1,160 @@
+"""What happens in a rank when its script calls `init_process_group`."""
+
+import atexit
+import contextlib
+import hashlib
+import os
+import platform
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from overlapse._errors import OverlapseError
+from overlapse._machine import Machine, cores, cpu_name, overrides
+from overlapse._settings import Policy
+from overlapse._version import __version__
+from overlapse.formats._policy import format_policy, read_policy
+from overlapse.measure._clock import HostClock
+from overlapse.measure._probe import loaded_nccl
+from overlapse.online import _marks
+from overlapse.online._director import Director
+from overlapse.online._handshake import Welcome, agree
+from overlapse.online._journal import FileJournal
+from overlapse.online._options import VARIABLE, Options
+from overlapse.online._session import Session
+from overlapse.online._store import default_store
+from overlapse.online._watcher import Watcher
+from overlapse.tuner._binding import Plugin
+from overlapse.tuner._build import source_digest
+
+
+def join() -> None:
+    """Stops the process, past any `except Exception` of the script, unless all ranks agree."""
+    if dist.get_backend() == "fake":
+        return
+    options = Options.from_text(os.environ[VARIABLE])
+    with contextlib.suppress(OSError):  # On another node the folder does not exist.
+        Path(options.scratch, "joined").touch()
+    try:
+        _join(options)
+    except OverlapseError as error:
+        print(f"overlapse: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(2) from None
+
+
+def leave() -> None:
+    watcher, _marks.watcher = _marks.watcher, None
+    if watcher:
+        watcher.close()
+
+
+def _join(options: Options) -> None:
+    store = default_store()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    plugin, policy, trouble = None, Policy(), ""
+    try:
+        plugin = _load_plugin(options)
+        if path := os.environ.get("NCCL_TUNER_CONFIG_FILE"):
+            policy = read_policy(path)
+        if options.effort and rank == 0:
+            Path(options.out).mkdir(parents=True, exist_ok=True)
+    except (OverlapseError, OSError) as error:
+        trouble = str(error)
+    facts = _facts(options, policy)
+    welcome = agree(store, rank, ranks, facts, trouble, store.timeout.total_seconds())
+    assert plugin is not None
+    plugin.use(policy)  # What was compared is what runs, even if the file changes now.
+    if not options.effort:
+        return
+    machine, journal, director = _machine(options, welcome), None, None
+    if rank == 0:
+        journal = FileJournal(
+            options.out,
+            machine,
+            policy,
+            parameters=asdict(options.effort),
+            nccl_variables={k: v for k, v in os.environ.items() if k.startswith("NCCL_")},
+            owner=Path(options.scratch).name,
+        )
+        director = Director(options.effort, policy, ranks, journal)
+        for text in _notes(machine):
+            journal.decision(0, "note", text)
+
+    def first_step(device: torch.device | None, source: str) -> None:
+        if journal:
+            journal.describe(
+                replace(machine, gpu=torch.cuda.get_device_name(device) if device else None)
+            )
+            journal.decision(1, "step", f"Steps end at {source}.")
+
+    own_store = default_store(welcome.prefix)
+    session = Session(own_store, rank, ranks, plugin, HostClock(), director, _non_blocking)
+    if director and journal:
+        director.incumbent = journal.start  # The other ranks hear of it at the first meeting.
+    _marks.watcher = Watcher(session, first_step)
+    atexit.register(leave)
+
+
+def _load_plugin(options: Options) -> Plugin:
+    """NCCL logs a failed load only at INFO and goes on untuned, so load the file here first."""
+    named = os.environ.get("NCCL_TUNER_PLUGIN")
+    if named != options.plugin:
+        raise OverlapseError(f"the script set another tuner plugin: NCCL_TUNER_PLUGIN={named}")
+    try:
+        return Plugin(Path(options.plugin))
+    except OSError as error:
+        raise OverlapseError(
+            f"the plugin does not load: {error}. Run overlapse on every node, or set "
+            "XDG_CACHE_HOME to a folder that all nodes share."
+        ) from None
+
+
+def _facts(options: Options, policy: Policy) -> dict[str, str]:
+    digest = hashlib.sha256(format_policy(Policy(policy.rules)).encode()).hexdigest()[:12]
+    return {
+        "overlapse": __version__,
+        "plugin": source_digest(),
+        "command": "tune" if options.effort else "apply",
+        "policy": f"{len(policy.rules)} rules with digest {digest}",
+        **{name: os.environ.get(name) or "unset" for name in ("NCCL_ALGO", "NCCL_PROTO")},
+    }
+
+
+def _machine(options: Options, welcome: Welcome) -> Machine:
+    """Without the GPU's name: asking now would start CUDA before the script means to."""
+    config = dist.get_backend_config()
+    backend = "nccl" if "nccl" in config else config.split(",")[0].rpartition(":")[2]
+    return Machine(
+        backend=backend,
+        ranks=dist.get_world_size(),
+        nodes=welcome.nodes,
+        nccl=loaded_nccl(),
+        torch=str(torch.__version__),
+        cuda=torch.version.cuda,
+        python=platform.python_version(),
+        cpu=cpu_name(),
+        cores=cores(),
+        **options.sharing,
+    )
+
+
+def _notes(machine: Machine) -> list[str]:
+    if machine.backend != "nccl":
+        return [f"The backend is {machine.backend}, not NCCL, so its collectives are not tuned."]
+    if machine.nccl and tuple(map(int, machine.nccl.split("."))) < (2, 22):
+        return [f"NCCL {machine.nccl} cannot load the plugin, which needs 2.22 or later."]
+    return overrides()
+
+
+def _non_blocking() -> str:
+    """Such a communicator asks the plugin on a thread of its own, at a time of its own."""
+    asked = os.environ.get("TORCH_NCCL_USE_COMM_NONBLOCKING", "0").lower() in ("1", "y", "true")
+    for group in list(dist.distributed_c10d._world.pg_map) if dist.is_nccl_available() else []:
+        with contextlib.suppress(RuntimeError, AttributeError):  # A group without NCCL.
+            backend: Any = group._get_backend(torch.device("cuda"))
+            asked |= backend.options.config.blocking == 0
+    return "a communicator is non-blocking" if asked else ""

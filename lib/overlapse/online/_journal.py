@@ -1,0 +1,83 @@
+"""What rank 0 writes to the run folder as the job goes, so that an early end loses nothing."""
+
+import dataclasses
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from overlapse._errors import OverlapseError
+from overlapse._files import append_line, mend_last_line, read_lines
+from overlapse._machine import Machine
+from overlapse._runs import Run
+from overlapse._settings import Policy
+from overlapse._stats import Ratio
+from overlapse.formats._policy import read_policy, write_policy
+
+PART = "tune"
+DECISIONS = "decisions.jsonl"
+_UNSPOKEN = ("start", "step", "missed", "recheck", "end", "stop")
+
+
+class FileJournal:
+    def __init__(self, out: str, machine: Machine, start: Policy, **entry: Any) -> None:
+        """A job that torchrun restarts goes on in the same folder, from the policy that it had."""
+        self._run, self._machine, self._failed = Run(out), machine, False
+        self._decisions = self._run.folder(PART) / DECISIONS
+        self._blocks = self._run.samples_file(PART)
+        restarted = PART in self._run.parts() and self._run.policy_file.exists()
+        self.start = read_policy(self._run.policy_file) if restarted else start
+        mend_last_line(self._decisions)
+        mend_last_line(self._blocks)
+        ends = [block["step"] + block["steps"] for block in read_lines(self._blocks)]
+        self._offset = max([0, *ends, *(line["step"] for line in read_lines(self._decisions))])
+        if not restarted:
+            entry |= {"status": "unfinished", "started": time.strftime("%Y-%m-%dT%H:%M:%S%z")}
+            write_policy(self._run.policy_file, start, ["Not confirmed on this job."])
+        self._run.record(PART, **_describe(machine), **entry)
+        verb = "restarted" if restarted else "started"
+        self.decision(0, "start", f"{machine.ranks} ranks {verb} and agree on: {self.start}.")
+
+    def describe(self, machine: Machine) -> None:
+        self._machine = machine
+        with self._harmless():
+            self._run.record(PART, **_describe(machine))
+
+    def block(self, record: dict[str, Any]) -> None:
+        with self._harmless():
+            append_line(self._blocks, record | {"step": record["step"] + self._offset})
+
+    def decision(
+        self,
+        step: int,
+        event: str,
+        text: str,
+        policy: Policy | None = None,
+        speedup: Ratio | None = None,
+    ) -> None:
+        step += self._offset
+        if event not in _UNSPOKEN:
+            print(f"overlapse: step {step}, {event}: {text}", file=sys.stderr, flush=True)
+        record = {"time": round(time.time(), 3), "step": step, "event": event, "text": text}
+        with self._harmless():
+            if policy is not None:
+                notes = [f"Tuned on {self._machine.label}.", f"Step {step}: {text}"]
+                write_policy(self._run.policy_file, policy, notes)
+                if policy.rules:  # Kept, should the job later return to the default.
+                    write_policy(self._decisions.with_name(f"step-{step}.conf"), policy, notes)
+            append_line(self._decisions, record | ({"speedup": vars(speedup)} if speedup else {}))
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """A full disk under the log is no reason to end a training job."""
+        try:
+            yield
+        except (OSError, OverlapseError) as error:
+            if not self._failed:
+                print(f"overlapse: the log is incomplete: {error}", file=sys.stderr, flush=True)
+            self._failed = True
+
+
+def _describe(machine: Machine) -> dict[str, Any]:
+    return {"hardware": machine.label, "machine": dataclasses.asdict(machine)}

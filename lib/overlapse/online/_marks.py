@@ -1,0 +1,28 @@
+"""For applications that mark their own steps. Outside `overlapse tune` these do nothing."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import TYPE_CHECKING
+
+from overlapse._errors import OverlapseError
+
+if TYPE_CHECKING:
+    from overlapse.online._watcher import Watcher
+
+watcher: Watcher | None = None
+
+
+def mark_step() -> None:
+    """End a step here, in place of at the optimizer. Every rank must call it at the same point."""
+    if watcher:
+        watcher.marked(None)
+
+
+def report_latency(latency_ms: float) -> None:
+    """End a step as `mark_step` does, and tune for this time in place of the step's own."""
+    if not isinstance(latency_ms, Real) or not 0 < latency_ms < math.inf:
+        raise OverlapseError(f"latency_ms must be a number above 0, not {latency_ms!r}")
+    if watcher:
+        watcher.marked(float(latency_ms))

@@ -1,0 +1,85 @@
+"""What ranks tell rank 0 at a meeting, and what they are told back. It travels as JSON."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+from overlapse._settings import Policy
+from overlapse.formats._policy import format_policy, parse_policy
+from overlapse.tuner._binding import Progress
+from overlapse.tuner._space import Slot
+
+
+class Timing(NamedTuple):
+    """One block of steps on one rank."""
+
+    block: int
+    steps: int
+    total_ms: float | None  # Of all its steps, outliers included.
+    watched: int  # Steps that were timed one by one.
+    odd: int  # Watched steps whose collectives were not the usual ones.
+    step_ms: float | None  # The mean of the watched steps that were no outliers.
+    own_ms: float  # The host's time inside overlapse.
+
+
+@dataclass(frozen=True, kw_only=True)
+class News:
+    communicators: list[Progress] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+    slots: list[Slot] | None = None  # After a survey.
+    freeze: str = ""  # Why this rank can take no more switches.
+
+    def to_text(self) -> str:
+        slots = None if self.slots is None else [asdict(slot) for slot in self.slots]
+        return json.dumps(vars(self) | {"slots": slots})
+
+    @classmethod
+    def from_text(cls, text: bytes) -> Self:
+        fields = json.loads(text)
+        return cls(
+            communicators=[Progress(*values) for values in fields["communicators"]],
+            timings=[Timing(*values) for values in fields["timings"]],
+            slots=fields["slots"] and [Slot.from_json(slot) for slot in fields["slots"]],
+            freeze=fields["freeze"],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The next block: the steps from one meeting to the next."""
+
+    stage: str
+    policy: Policy
+    steps: int
+    skip: int = 0  # Steps at its start that are no measure of the policy.
+    watch: int | None = None  # Time only so many steps one by one.
+    survey: bool = False  # Learn from it which collectives a step makes.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """How a meeting ended. Without a plan, nothing changes."""
+
+    plan: Plan | None = None
+    step: int = 0  # With a plan: rank 0's count of steps, which all take over.
+    due_step: int = 0  # The next meeting is at this step,
+    due_calls: int | None = None  # or at the first step by which the plugin had so many calls.
+    why: str = ""
+    final: bool = False  # There are no more meetings.
+    fatal: bool = False
+
+    def to_text(self) -> str:
+        plan = self.plan and vars(self.plan) | {"policy": _format(self.plan.policy)}
+        return json.dumps(vars(self) | {"plan": plan})
+
+    @classmethod
+    def from_text(cls, text: bytes) -> Self:
+        fields = json.loads(text)
+        if plan := fields["plan"]:
+            fields["plan"] = Plan(**plan | {"policy": _parse(plan["policy"].encode())})
+        return cls(**fields)
+
+
+_format = lru_cache(maxsize=256)(format_policy)
+_parse = lru_cache(maxsize=256)(parse_policy)

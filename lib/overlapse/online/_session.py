@@ -1,0 +1,141 @@
+"""One rank's part in tuning: time each step, and meet the others when a block ends."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from overlapse._errors import OverlapseError
+from overlapse._settings import Policy
+from overlapse.measure._clock import Clock
+from overlapse.online._director import Director, opening
+from overlapse.online._meetings import Meetings, StoreLost
+from overlapse.online._messages import News, Plan, Timing
+from overlapse.online._store import Store
+from overlapse.online._timeline import Timeline
+from overlapse.tuner._binding import Plugin
+
+_FROZEN_WATCH = 16
+_LINGER_SECONDS = 0.2  # The store may end with rank 0, while others still read the last verdict.
+
+
+class Session:
+    """Rank 0 has the director. `hazard` gives a reason to take no more switches, if any."""
+
+    def __init__(
+        self,
+        store: Store,
+        rank: int,
+        ranks: int,
+        plugin: Plugin,
+        clock: Clock,
+        director: Director | None,
+        hazard: Callable[[], str] = str,
+    ) -> None:
+        self._director, self._hazard = director, hazard
+        self.plan = opening(director.incumbent if director else Policy())
+        self._meetings = Meetings(store, rank, ranks, plugin, 1 + self.plan.steps)
+        self._timeline = Timeline(clock, plugin, self.plan, plugin.totals().asked)
+        self._unheard: list[Timing] = []
+        self._frozen = False
+        self.step, self._began = 0, 1
+        self.quiet_until: float = 0  # Steps before this one need only be counted.
+
+    def use_clock(self, clock: Clock) -> None:
+        """For a job whose device shows only at its first step."""
+        self._timeline.clock = clock
+
+    def end_step(self, latency_ms: float | None = None) -> None:
+        self.step += 1
+        if self.step < self.quiet_until:
+            return
+        entered = time.perf_counter()
+        self._timeline.mark(self.step, latency_ms)
+        if self._frozen:
+            self._measure_alone()
+        elif self._meetings.due(self.step):
+            self._meet(self._hazard())
+        watch = self.plan.watch
+        if watch is not None and self.step - self._began >= watch:
+            last = self._meetings.last
+            if self._frozen:
+                self.quiet_until = self._began + self.plan.steps if self._director else math.inf
+            elif last.due_calls is None:
+                self.quiet_until = last.due_step
+        self._timeline.charge((time.perf_counter() - entered) * 1e3)
+
+    def freeze(self, why: str, meet: bool = True) -> None:
+        """Take no more switches. If the ranks can meet once more, they go back to the incumbent."""
+        if self._frozen:
+            return
+        if meet:
+            self._meet(why)
+        else:
+            self._meetings.leave(self.step, why)
+            self._stop(why)
+
+    def close(self) -> None:
+        if self._director:
+            self._director.ledger.hear_last([*self._unheard, *self._timeline.rest()])
+            self._director.journal.decision(self.step, "end", f"The job made {self.step} steps.")
+            if not self._meetings.last.final:
+                with contextlib.suppress(RuntimeError):
+                    self._meetings.leave(self.step, "rank 0 has finished")
+                time.sleep(_LINGER_SECONDS)
+        self._frozen, self.quiet_until = True, math.inf
+
+    def _meet(self, freeze: str) -> None:
+        director, meetings = self._director, self._meetings
+        self._unheard += self._timeline.finished()
+        slots = self._timeline.survey() if self.plan.survey else None
+        news = News(timings=self._unheard, slots=slots, freeze=freeze)
+        try:
+            verdict = meetings.attend(
+                self.step, news, partial(director.decide, self.step) if director else None
+            )
+        except StoreLost as error:
+            self._stop(f"the job's store is gone ({error})")
+            return
+        if verdict.fatal:
+            self._say("stop", f"{verdict.why}.")
+            raise OverlapseError(f"stopped, since {verdict.why}.")
+        if verdict.plan:
+            self._unheard = []
+            self._begin(verdict.plan, verdict.step)
+        elif freeze:
+            meetings.leave(self.step, freeze)
+        elif not verdict.final:
+            self._say("missed", f"No switch this time: {verdict.why}.")
+        if meetings.last.final:
+            self._stop(meetings.last.why)
+
+    def _begin(self, plan: Plan, step: int) -> None:
+        self._timeline.begin(self.step, step, plan.skip)
+        self.step = self._began = step
+        self.plan, self.quiet_until = plan, 0
+        if self._director:
+            self._director.agreed(plan, self.step)
+
+    def _stop(self, why: str) -> None:
+        self._frozen = True
+        text = f"Only measuring from here on, since {why}."
+        if self.plan.policy.rules:
+            on_trial = self._director and self.plan.policy != self._director.incumbent
+            which = "A policy on trial" if on_trial else "The policy"
+            text += f" {which} is frozen: {self.plan.policy}."
+        self._say("freeze", text)
+        self.plan = Plan(stage="frozen", policy=self.plan.policy, steps=8, watch=_FROZEN_WATCH)
+
+    def _measure_alone(self) -> None:
+        """Rank 0 goes on with blocks of its own, which grow with the job."""
+        if self._director and self.step - self._began >= self.plan.steps:
+            steps = min(500, max(8, self.step // 8))
+            self._begin(replace(self.plan, steps=steps), self.step)
+            self._director.ledger.hear_last([*self._unheard, *self._timeline.finished()])
+            self._unheard = []
+
+    def _say(self, event: str, text: str) -> None:
+        if self._director:
+            self._director.journal.decision(self.step, event, text)

@@ -1,0 +1,109 @@
+"""Finding the ends of steps in a script that does not mark them, and noticing CUDA graphs."""
+
+import functools
+import os
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from overlapse._errors import OverlapseError
+from overlapse.measure._clock import CudaClock
+from overlapse.online._session import Session
+
+_HANDOVER = 25  # Steps of another optimizer, with none of the leading one, before it takes over.
+_GRAPHS = "the job captures CUDA graphs, whose replays keep the choice made at capture"
+
+
+class Watcher:
+    """A step ends when the leading optimizer has stepped, until the application marks one."""
+
+    def __init__(
+        self, session: Session, first_step: Callable[[torch.device | None, str], None]
+    ) -> None:
+        self._session, self._first_step = session, first_step
+        self._pid = os.getpid()
+        self._leader: int | None = None
+        self._others: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._on_gpu = self._broken = self._marked = False
+        self._hook = register_optimizer_step_post_hook(self._after_optimizer)
+        self._capture_begin = begin = torch.cuda.CUDAGraph.capture_begin
+
+        @functools.wraps(begin)
+        def capture_begin(graph: Any, *arguments: Any, **keywords: Any) -> None:
+            self._guarded(session.freeze, _GRAPHS)
+            begin(graph, *arguments, **keywords)
+
+        torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign,assignment]
+
+    def marked(self, latency_ms: float | None) -> None:
+        self._marked = True
+        self._end_step(None, latency_ms)
+
+    def close(self) -> None:
+        self._hook.remove()
+        torch.cuda.CUDAGraph.capture_begin = self._capture_begin  # type: ignore[method-assign]
+        if os.getpid() == self._pid:  # Not in a forked child.
+            self._guarded(self._session.close)
+
+    def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():  # A compiled step must call this, and not trace it.
+            torch.compiler.disable(self._after_optimizer)(optimizer)
+            return
+        if self._marked:
+            return
+        if id(optimizer) != self._leader:
+            self._others[optimizer] = self._others.get(optimizer, 0) + 1
+            if self._leader is not None and self._others[optimizer] < _HANDOVER:
+                return
+            self._leader = id(optimizer)
+        if self._others:
+            self._others.clear()
+        self._end_step(optimizer, None)
+
+    def _end_step(self, optimizer: torch.optim.Optimizer | None, latency_ms: float | None) -> None:
+        session = self._session
+        if session.step + 1 < session.quiet_until:
+            session.step += 1
+        elif not self._broken:
+            self._guarded(self._timed_step, optimizer, latency_ms)
+
+    def _timed_step(
+        self, optimizer: torch.optim.Optimizer | None, latency_ms: float | None
+    ) -> None:
+        if self._session.step == 0:
+            device = _device(optimizer)
+            if device:
+                self._session.use_clock(CudaClock(device))
+                self._on_gpu = True
+            source = f"{type(optimizer).__name__}.step()" if optimizer else "the script's own marks"
+            self._first_step(device, source)
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():  # Events are off limits.
+            self._session.freeze(_GRAPHS, meet=False)
+        else:
+            self._session.end_step(latency_ms)
+
+    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+        """A fault in the tuner ends the tuning. It ends the job only if ranks may disagree."""
+        try:
+            action(*arguments)
+        except OverlapseError as error:
+            print(f"overlapse: {error}", file=sys.stderr, flush=True)
+            raise SystemExit(1) from None
+        except Exception as error:
+            self._broken = True
+            traceback.print_exc()
+            self._session.freeze(f"overlapse itself failed ({error!r})", meet=False)
+
+
+def _device(optimizer: torch.optim.Optimizer | None) -> torch.device | None:
+    """The GPU of the parameters, since a script need not have made it the current one."""
+    if not torch.cuda.is_initialized():
+        return None
+    groups = optimizer.param_groups if optimizer else []
+    on_gpu = (p.device for group in groups for p in group["params"] if p.device.type == "cuda")
+    return next(on_gpu, None) or torch.device("cuda", torch.cuda.current_device())

@@ -1,0 +1,110 @@
+"""`overlapse tune`: run a training command under the tuner, and report on it when it has ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from overlapse._errors import LaunchError, OverlapseError
+from overlapse._runs import Run
+from overlapse.launch._attach import Ended, run_attached
+from overlapse.online._journal import PART
+from overlapse.online._options import Effort
+
+if TYPE_CHECKING:
+    from overlapse.study._tuned_job import TunedJob
+
+PathLike = str | os.PathLike[str]
+
+
+def tune(
+    command: str | Sequence[str],
+    *,
+    out: PathLike | None = None,
+    start: PathLike | None = None,
+    budget: int = Effort.budget,
+    searches: int = Effort.searches,
+    recheck: int = Effort.recheck,
+    strategy: str = Effort.strategy,
+    seed: int = Effort.seed,
+    ranks_per_gpu: int | None = None,
+    nccl_library: str | None = None,
+) -> TunedJob:
+    """Tune a training command while it trains, as `overlapse tune` does with the same options.
+
+    A search and its confirmation take at most `budget` steps, and there are at most `searches`.
+    An adopted policy meets the default again every `recheck` steps. `start` is a policy file to
+    begin with. The result's `exit_status` is the command's; if rank 0 left no result on this node,
+    LaunchError says why.
+    """
+    words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
+    if not words:
+        raise OverlapseError("the command is empty")
+    effort = Effort(budget=budget, searches=searches, recheck=recheck, strategy=strategy, seed=seed)
+    status, result = tune_command(words, effort, out, start, ranks_per_gpu, nccl_library)
+    if isinstance(result, str):
+        raise LaunchError(f"the command ended with status {status}, and {result}")
+    return result
+
+
+def tune_command(
+    command: Sequence[str],
+    effort: Effort,
+    out: PathLike | None,
+    start: PathLike | None,
+    ranks_per_gpu: int | None,
+    nccl_library: str | None,
+) -> tuple[int, TunedJob | str]:
+    """The command's exit status, and the job or else the reason why there is none."""
+    is_new = out is None or not Run(out).path.exists()
+    run = Run.writable(out)
+    if run.parts():
+        raise OverlapseError(
+            f"{run.path} already holds a run. Choose another folder; to go on from its policy, "
+            f"add --start {run.policy_file}"
+        )
+    if not os.access(run.path, os.W_OK):
+        raise OverlapseError(f"cannot write to {run.path}. Choose another folder.")
+    try:
+        ended = run_attached(
+            command,
+            policy_file=start,
+            effort=effort,
+            out=run.path,
+            ranks_per_gpu=ranks_per_gpu,
+            nccl_library=nccl_library,
+        )
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):  # It goes only if it is still empty.
+                run.path.rmdir()
+    try:
+        result = _report(run, ended)
+    except OverlapseError as error:  # The command's own status matters more.
+        result = f"the report could not be written: {error}"
+    if isinstance(result, str):
+        print(f"overlapse: {result}", file=sys.stderr)
+    return ended.status, result
+
+
+def _report(run: Run, ended: Ended) -> TunedJob | str:
+    owner = run.parts().get(PART, {}).get("owner")
+    if owner is None and not ended.joined:
+        return (
+            "no step was ever seen, since no process here called init_process_group. It must be "
+            "a Python that reads PYTHONPATH; in a container, run overlapse inside."
+        )
+    if owner != ended.owner:
+        return "no result was written here. Rank 0 writes it, once all ranks have agreed to start."
+    from overlapse.report._html import summary
+    from overlapse.study._tuned_job import TunedJob
+
+    run.record(PART, status="complete", exit_status=ended.status)
+    job = TunedJob(run.path)
+    job.save()
+    print(f"\n{summary(run)}", file=sys.stderr)
+    return job

@@ -1,0 +1,173 @@
+"""What `overlapse tune` left in a run folder, whether or not the job has ended."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from overlapse._errors import OverlapseError
+from overlapse._files import read_lines
+from overlapse._machine import Machine
+from overlapse._runs import Run
+from overlapse._settings import Policy
+from overlapse._stats import Ratio
+from overlapse.formats._policy import read_policy
+from overlapse.online._journal import DECISIONS, PART
+from overlapse.plots import _tuning
+from overlapse.report._sections import policy_answer
+from overlapse.study import _pairs
+from overlapse.study._results import Results
+
+_BLOCK = {"step": int, "steps": int, "stage": str, "policy": str}
+_TIMES = ("step_ms", "total_ms", "own_ms")
+_DECISION = {"step": int, "event": str, "text": str}
+_SEARCHING = ("channels", "refine", "epsilon-greedy")
+_VERDICTS = ("adopt", "keep", "revert")
+
+
+def _records(path: Path, fields: dict[str, type]) -> list[dict[str, Any]]:
+    records = read_lines(path)
+    for number, record in enumerate(records, 1):
+        times = [record.get(name) for name in _TIMES]
+        speedup = record.get("speedup", dict.fromkeys(Ratio.__annotations__, 1))
+        if not (
+            all(isinstance(record.get(name), kind) for name, kind in fields.items())
+            and isinstance(speedup, dict)
+            and speedup.keys() == Ratio.__annotations__.keys()
+            and all(isinstance(v, int | float | None) for v in [*times, *speedup.values()])
+        ):
+            raise OverlapseError(f"{path}, record {number}: damaged, or not from overlapse tune")
+    return records
+
+
+class TunedJob(Results):
+    """A job's run folder. `save` draws its report, also while the job is still running.
+
+    Tables: decisions, search, samples. Figures: steps, and after a search, search.
+    """
+
+    _name = PART
+    _title = "Tuned job"
+    _question = "Which policy makes this job's step shortest?"
+    _method_limits = (
+        "The policy fits this job's model, batch and machine.",
+        "Trials are a few steps long. On a GPU at its power limit, the gain that lasts can be "
+        "smaller than theirs.",
+    )
+
+    def __init__(self, out: str | os.PathLike[str]) -> None:
+        run = Run.existing(out)
+        if PART not in run.parts():
+            raise OverlapseError(f"{run.path} holds no job from overlapse tune")
+        self._entry = run.parts()[PART]
+        super().__init__(run, Machine.from_json(self._entry["machine"]))
+        self._decisions = _records(run.path / PART / DECISIONS, _DECISION)
+        blocks = pd.DataFrame(_records(run.samples_file(PART), _BLOCK), columns=[*_BLOCK, *_TIMES])
+        self._blocks = blocks.astype(_BLOCK | dict.fromkeys(_TIMES, float))
+
+    @property
+    def policy(self) -> Policy:
+        """The one in policy.conf: the last that was confirmed, or else the one to start with."""
+        return read_policy(self._run.policy_file)
+
+    @property
+    def exit_status(self) -> int | None:
+        """The command's; None while it runs, or if overlapse was killed with it."""
+        status: int | None = self._entry.get("exit_status")
+        return status
+
+    def _events(self, *names: str) -> list[dict[str, Any]]:
+        return [decision for decision in self._decisions if decision["event"] in names]
+
+    def _tables(self) -> dict[str, Callable[[], pd.DataFrame]]:
+        return {
+            "decisions": self._decision_table,
+            "search": self._search,
+            "samples": lambda: self._blocks,
+        }
+
+    def _figures(self) -> dict[str, Callable[[], Figure]]:
+        figures: dict[str, Callable[[], Figure]] = {}
+        if self._blocks["step_ms"].notna().any():
+            marks = {d["step"]: d["event"] for d in self._events(*_VERDICTS, "freeze")}
+            figures["steps"] = lambda: _tuning.job(self._blocks, marks, self.hardware)
+        if len(self._search()):
+            figures["search"] = lambda: _tuning.search(self._search(), self.hardware)
+        return figures
+
+    def _decision_table(self) -> pd.DataFrame:
+        rows = [
+            {name: decision[name] for name in _DECISION}
+            | (_pairs.columns("speedup", Ratio(**ratio)) if ratio else {})
+            for decision in self._decisions
+            for ratio in [decision.get("speedup")]
+        ]
+        return pd.DataFrame(rows, columns=[*_DECISION, "speedup", "speedup_low", "speedup_high"])
+
+    def _search(self) -> pd.DataFrame:
+        """The last search alone, since an earlier one had another workload."""
+        since = max([0, *(decision["step"] for decision in self._events("search"))])
+        blocks = self._blocks
+        rows = blocks[blocks["stage"].isin(_SEARCHING) & (blocks["step"] >= since)]
+        return _pairs.by_setting(rows.rename(columns={"policy": "setting"}))
+
+    def _steps(self) -> int:
+        ends = self._blocks["step"] + self._blocks["steps"]
+        return int(max([0, *ends, *(decision["step"] for decision in self._decisions)]))
+
+    def _speedup(self) -> str:
+        told = self._events(*_VERDICTS, "search", "freeze", "stop")
+        verdicts = self._events(*_VERDICTS)
+        if verdicts and verdicts[-1]["event"] == "adopt":
+            return f"{Ratio(**verdicts[-1]['speedup'])}, on fresh steps of this job."
+        if not told and not self._events("step"):
+            return (
+                "None measured, since no step was ever seen: no torch optimizer stepped, and the "
+                "script did not call overlapse.mark_step()."
+            )
+        keep = "The starting policy stays" if self.policy.rules else "Keep the default"
+        if not told or told[-1]["event"] == "search":
+            return f"{keep}: the job's {self._steps()} steps were too few to confirm a policy."
+        return f"{keep}. {told[-1]['text']}"
+
+    def _answer(self) -> dict[str, str]:
+        answer = policy_answer(self.policy, self._speedup())
+        if notes := [d["text"] for d in self._events("note") if d["step"] == 0]:
+            answer["note"] = " ".join(notes)
+        return answer
+
+    def _findings(self) -> list[str]:
+        status, blocks = self.exit_status, self._blocks
+        ending = "has not been seen to end" if status is None else f"ended with status {status}"
+        findings = [f"The job made {self._steps()} steps and {ending}."]
+        findings += [d["text"] for d in self._events("step")[:1] + self._events("note")[:3]]
+        for stage, words in (
+            ("settled", "Once settled, a"),
+            ("frozen", "With no more switches, a"),
+        ):
+            if len(rows := blocks[(blocks["stage"] == stage) & blocks["step_ms"].notna()]):
+                findings.append(
+                    f"{words} step took {rows['step_ms'].median():.4g} ms. overlapse used "
+                    f"{rows['own_ms'].sum() / rows['total_ms'].sum():.2%} of that time on the host."
+                )
+        if len(search := self._search()):
+            findings.append(
+                f"The last search tried {len(search)} policies in {search['steps'].sum()} steps."
+            )
+        findings += [
+            f"Step {d['step']}: {d['text']}"
+            for d in self._events(*_VERDICTS, "freeze", "stop")[-5:]
+        ]
+        if checks := [d["speedup"]["value"] for d in self._events("recheck")]:
+            findings.append(
+                f"{len(checks)} re-checks gave {min(checks):.3f}x to {max(checks):.3f}x."
+            )
+        if missed := self._events("missed"):
+            findings.append(
+                f"{len(missed)} switches were put off because the ranks were not level. "
+                f"The last, at step {missed[-1]['step']}: {missed[-1]['text']}"
+            )
+        return findings

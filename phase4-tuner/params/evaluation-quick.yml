@@ -1,0 +1,3 @@
+budget: 500
+blocks: 12
+block_ms: 300
