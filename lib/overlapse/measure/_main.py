@@ -36,6 +36,9 @@ def main(job: Job, index: int) -> None:
         traceback.print_exc()
         sys.stdout.flush()
         os._exit(1)  # A tidy exit would wait for collectives that can no longer finish.
+    # Freeing a gloo group can deadlock: it joins a thread that waits for the GIL (torch 2.6).
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":
