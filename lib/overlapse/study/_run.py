@@ -8,9 +8,11 @@ from typing import Any
 
 from overlapse._errors import OverlapseError
 from overlapse._runs import Run
+from overlapse.online._journal import PART
 from overlapse.study._execute import execute, kernels
 from overlapse.study._notebooks import NOTEBOOKS, STUDY, Notebook, find_notebook
 from overlapse.study._parameters import one_of, unknown_name
+from overlapse.study._tune import redraw_job
 
 PRESETS = ("quick", "full")
 
@@ -38,6 +40,8 @@ def run_study(
     else:
         plan = _redrawing(Run.existing(from_run), names)
     run = Run.writable(out)
+    if from_run is not None and not names and PART in Run(from_run).parts():
+        redraw_job(Run(from_run), run)
     with kernels():
         for number, (notebook, values) in enumerate(plan.items(), 1):
             print(f"[{number}/{len(plan)}] {notebook.name} ({notebook.path})", flush=True)
@@ -82,7 +86,7 @@ def _redrawing(source: Run, names: list[str]) -> dict[Notebook, dict[str, Any]]:
     parts = {name: entry for name, entry in source.parts().items() if name in NOTEBOOKS}
     finished = [name for name, entry in parts.items() if entry["status"] == "complete"]
     resume = f"Resume it with --out {source.path}"
-    if not finished:
+    if not finished and PART not in source.parts():
         raise OverlapseError(f"{source.path} holds no finished notebook. {resume}")
     for name in [] if names else sorted(parts.keys() - finished):
         print(f"Note: {name} did not finish, and is left out. {resume}", flush=True)

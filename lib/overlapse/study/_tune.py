@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -89,6 +90,23 @@ def tune_command(
     if isinstance(result, str):
         print(f"overlapse: {result}", file=sys.stderr)
     return ended.status, result
+
+
+def redraw_job(source: Run, run: Run) -> None:
+    """Draw a job's report in `run`, which may be its own folder."""
+    from overlapse.study._tuned_job import TunedJob
+
+    TunedJob(source.path)
+    if not run.path.samefile(source.path):
+        if run.parts():
+            raise OverlapseError(f"{run.path} already holds a run. Choose another folder.")
+        try:
+            shutil.copytree(source.path / PART, run.path / PART, copy_function=shutil.copyfile)
+            shutil.copyfile(source.policy_file, run.policy_file)
+        except OSError as error:
+            raise OverlapseError(f"cannot copy the job in {source.path}: {error}") from None
+        run.record(PART, **source.parts()[PART] | {"redrawn": True})
+    TunedJob(run.path).save()
 
 
 def _report(run: Run, ended: Ended) -> TunedJob | str:

@@ -1,8 +1,7 @@
 """Rounds of paired timings, and what they say about each policy."""
 
 import math
-import statistics
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,51 +39,76 @@ class Budget:
 
 
 class Standings:
-    """Fits log time = a policy's cost + a round's drift, with outliers pulled in."""
+    """Fits log time = a policy's cost + a round's drift by robust least squares."""
 
     def __init__(self, rounds: Sequence[Round]) -> None:
         timed = [r.times for r in rounds if r.times and len(r.times) > 1]
-        policies = list(dict.fromkeys(policy for times in timed for policy in times))
-        index = {policy: i for i, policy in enumerate(policies)}
-        rows = [[(index[p], math.log(ms)) for p, ms in times.items()] for times in timed]
-        cost, counts = [0.0] * len(policies), [0] * len(policies)
-        self.noise, limit = _PRIOR_NOISE, math.inf
-        freedom = sum(len(row) - 1 for row in rows) - max(0, len(policies) - 1)
-        for sweep in range(8):
-            residuals: dict[int, list[float]] = defaultdict(list)
+        self._counts = Counter(policy for times in timed for policy in times)
+        self._index = {policy: i for i, policy in enumerate(self._counts)}
+        rows = [[(self._index[p], math.log(ms), 1.0) for p, ms in t.items()] for t in timed]
+        freedom = max(0, sum(len(row) - 1 for row in rows) - max(0, len(self._index) - 1))
+        for _ in range(3):
+            cost, self._covariance = _fit(rows, len(self._index))
+            squares, misses = _PRIOR_WEIGHT * _PRIOR_NOISE**2, []
             for row in rows:
-                drift = statistics.median(value - cost[i] for i, value in row)
-                for i, value in row:
-                    residuals[i].append(max(-limit, min(limit, value - cost[i] - drift)))
-            squares = _PRIOR_WEIGHT * _PRIOR_NOISE**2
-            for i, values in residuals.items():
-                shift, counts[i] = statistics.fmean(values), len(values)
-                cost[i] += shift
-                squares += sum((value - shift) ** 2 for value in values)
-            if sweep >= 3:
-                self.noise = math.sqrt(squares / (max(0, freedom) + _PRIOR_WEIGHT))
-                limit = 2.5 * self.noise
-        self.cost = dict(zip(policies, cost, strict=True))
-        self._counts = dict(zip(policies, counts, strict=True))
+                drift = sum(w * (y - cost[i]) for i, y, w in row) / sum(w for *_, w in row)
+                misses.append([abs(y - cost[i] - drift) for i, y, _ in row])
+                squares += sum((w * (y - cost[i] - drift)) ** 2 for i, y, w in row)
+            self.noise = math.sqrt(squares / (freedom + _PRIOR_WEIGHT))
+            limit = 2 * self.noise
+            rows = [
+                [(i, y, limit / max(limit, miss)) for (i, y, _), miss in zip(row, own, strict=True)]
+                for row, own in zip(rows, misses, strict=True)
+            ]
+        self.cost = dict(zip(self._index, cost, strict=True))
 
     def blocks(self, policy: Policy) -> int:
         return self._counts[policy]
 
-    def error(self, policy: Policy) -> float:
-        return self.noise / math.sqrt(self._counts[policy])
-
     def leader(self, fallback: Policy) -> Policy:
         """The best by a cautious estimate, so that one lucky block does not lead."""
-        return min(self.cost, key=lambda p: self.cost[p] + self.error(p), default=fallback)
+
+        def cautious(policy: Policy) -> float:
+            return self.cost[policy] + self.noise / math.sqrt(self._counts[policy])
+
+        return min(self.cost, key=cautious, default=fallback)
 
     def behind(self, policy: Policy, leader: Policy, errors: float, slack: float = 0) -> bool:
         """Whether a policy is slower than the leader by more than so many standard errors."""
         if policy not in self.cost or leader not in self.cost:
             return False
-        margin = errors * math.hypot(self.error(policy), self.error(leader))
-        return self.cost[policy] - self.cost[leader] > margin + slack
+        a, b, spread = self._index[policy], self._index[leader], self._covariance
+        error = self.noise * math.sqrt(max(0, spread[a][a] + spread[b][b] - 2 * spread[a][b]))
+        return self.cost[policy] - self.cost[leader] > errors * error + slack
 
     def in_the_running(self, policy: Policy, leader: Policy, errors: float) -> bool:
         """A single block puts a policy out only by a wide gap, since it may have been a stall."""
         once = self._counts.get(policy) == 1
         return not self.behind(policy, leader, errors, _ONE_BLOCK_SLACK if once else 0)
+
+
+def _fit(
+    rows: list[list[tuple[int, float, float]]], count: int
+) -> tuple[list[float], list[list[float]]]:
+    """The costs and their covariance, from rows of (policy, value, weight). Ranks have no numpy.
+
+    Only differences are known, so a slight pull towards zero makes the equations solvable.
+    """
+    matrix = [[1e-6 * (i == j) for j in range(count)] for i in range(count)]
+    sums = [0.0] * count
+    for row in rows:
+        total = sum(w for *_, w in row)
+        mean = sum(w * y for _, y, w in row) / total
+        for i, y, w in row:
+            sums[i] += w * (y - mean)
+            matrix[i][i] += w
+            for j, _, other in row:
+                matrix[i][j] -= w * other / total
+    for k in range(count):  # Gauss-Jordan inversion in place; the matrix is positive definite.
+        pivot, matrix[k][k] = matrix[k][k], 1.0
+        matrix[k] = [value / pivot for value in matrix[k]]
+        for i in range(count):
+            if i != k:
+                factor, matrix[i][k] = matrix[i][k], 0.0
+                matrix[i] = [a - factor * b for a, b in zip(matrix[i], matrix[k], strict=True)]
+    return [sum(a * b for a, b in zip(line, sums, strict=True)) for line in matrix], matrix
