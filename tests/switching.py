@@ -51,6 +51,8 @@ class Switcher(Director):
 
 def main(out, steps):
     on_gpu = torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpu else "gloo")
     rank, path = dist.get_rank(), Path(os.environ["NCCL_TUNER_PLUGIN"])
     members = [[0, 1, 2, 3], [0, 1], [2, 3], [0, 2], [1, 3]]

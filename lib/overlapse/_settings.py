@@ -115,6 +115,8 @@ class Policy:
 
     def __str__(self) -> str:
         parts = [str(rule) for rule in self.rules]
+        if self.rules and self.rules == everywhere(self.rules[0].setting).rules:
+            parts = [f"{self.rules[0].setting} for every call"]
         if self.bucket_bytes:
             parts.append(f"buckets of {format_size(self.bucket_bytes)}")
         return "; ".join(parts) or "default"

@@ -42,8 +42,11 @@ def run_attached(
     shared = _shared_gpu(command, ranks_per_gpu, nccl_library)
     if nccl_library and not shared:
         variables["LD_PRELOAD"] = preloading(library_file(nccl_library))
-    notes = [note for note in advice(shared) if note not in overrides()] if shared else []
-    for note in notes + ([] if effort else overrides()):  # A tuned job logs its own.
+    notes = [] if effort else overrides()  # A tuned job logs its own.
+    if shared:
+        notes += [f"{shared.label}. Every rank gets LOCAL_RANK=0."]
+        notes += [note for note in advice(shared) if note not in overrides()]
+    for note in notes:
         print(f"overlapse: {note}", file=sys.stderr, flush=True)
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="overlapse-"))
@@ -94,11 +97,15 @@ def _shared_gpu(command: Sequence[str], asked: int | None, library: str | None) 
     ranks = asked or local_ranks(command)
     if ranks < 2 or not (asked or os.path.exists("/dev/nvidiactl") or shutil.which("nvidia-smi")):
         return None
-    if not detect(ranks=2, nccl_library=library).sharing:
+    try:
+        machine = detect(ranks=ranks, nccl_library=library)
+    except OverlapseError:
         if asked:
-            raise OverlapseError(
-                f"{asked} ranks can share a GPU only where torch sees exactly one. Name one in "
-                "CUDA_VISIBLE_DEVICES, or leave out --ranks-per-gpu."
-            )
-        return None
-    return detect(ranks=ranks, nccl_library=library)
+            raise
+        return None  # The job may not want a GPU at all, and will speak for itself if it does.
+    if asked and not machine.sharing:
+        raise OverlapseError(
+            f"{asked} ranks can share a GPU only where torch sees exactly one. Name one in "
+            "CUDA_VISIBLE_DEVICES, or leave out --ranks-per-gpu."
+        )
+    return machine if machine.sharing else None

@@ -124,7 +124,7 @@ def _ask_torch(library: str | None) -> dict[str, Any]:
 def python_environment() -> dict[str, str]:
     """This process's variables, in which a new Python finds this same copy of overlapse."""
     home = str(Path(__file__).parents[2])
-    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    paths = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
     if home not in paths and Path(home).name not in ("site-packages", "dist-packages"):
         paths.insert(0, home)
     return dict(os.environ) | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})

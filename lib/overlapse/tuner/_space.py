@@ -219,8 +219,8 @@ class Settings:
 
         exposed = [slot for slot in self.slots if slot not in self._main]
         safe, bold = [], []
-        if exposed and channels:  # The guess at what is exposed may be wrong.
-            safe.append(changed(exposed, Setting(channels=channels)))
+        if channels:  # The guess at what is exposed may be wrong.
+            bold += [changed([slot], Setting(channels=channels)) for slot in exposed]
         if len(self._main) > 1:  # One band at a time: spared, or alone in giving up channels.
             for slot in self._main:
                 safe.append(changed([slot], DEFAULT if channels else Setting(channels=8)))
