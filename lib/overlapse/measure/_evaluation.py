@@ -35,6 +35,7 @@ def evaluate(
     for name in workloads:
         if not rank.has(f"{name} final {blocks}"):
             _Contest(rank, name, block_ms, seed).run(budget, blocks)
+            gc.unfreeze()
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -51,6 +52,7 @@ class _Contest:
         )
         default = self._work.arm(DEFAULT_POLICY)
         warm_ms = warm_up(rank, default, limit_seconds=2)
+        gc.freeze()  # As in Rank, now for what the workload has loaded.
         self._step_ms = rank.once(f"{name} plan", lambda: [{"step_ms": warm_ms}])[0]["step_ms"]
         self._space: Settings | Buckets
         if rank.on_gpu:

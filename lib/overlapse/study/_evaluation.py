@@ -72,11 +72,11 @@ class Evaluation(Phase[EvaluationParameters]):
 
     def _launches(self) -> None:
         effort = {"budget": self._p.budget, "blocks": self._p.blocks, "block_ms": self._p.block_ms}
-        self._launch("_evaluation:evaluate", workloads=self._workloads, **effort)
+        self._launch("_evaluation:evaluate", workloads=self._p.workloads, **effort)
 
     @property
     def _workloads(self) -> list[str]:
-        return list(self._p.workloads or ())
+        return [name for name in SUITE if name in (self._p.workloads or ())]
 
     def _chosen(self, workload: str) -> dict[str, str]:
         rows = self._rows(f"{workload} choices")
