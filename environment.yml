@@ -8,9 +8,9 @@ dependencies:
   - c-compiler  # For the tuner plugin.
   - ipykernel>=6.25
   - jinja2>=3.1
+  - jupyter_client>=8
   - jupyterlab>=4
   - matplotlib-base>=3.8
-  - nbclient>=0.8
   - pandas>=2.1
   - papermill>=2.6
   - psutil>=5.9
