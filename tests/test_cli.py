@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from overlapse._cli import main
+from overlapse.cli._main import main
 from overlapse.study._notebooks import find_notebook
 from processes import OVERLAPSE, overlapse
 

@@ -30,7 +30,7 @@ def loaded_by(script):
     [
         "import overlapse",
         "from overlapse import Policy, plugin_path, read_policy",
-        "from overlapse._cli import main; main(['apply', '/dev/null', '--', 'true'])",
+        "from overlapse.cli._main import main; main(['apply', '/dev/null', '--', 'true'])",
     ],
 )
 def test_light_uses_load_neither_torch_nor_plotting(script):

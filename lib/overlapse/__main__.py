@@ -1,5 +1,5 @@
 import sys
 
-from overlapse._cli import main
+from overlapse.cli._main import main
 
 sys.exit(main())

@@ -30,6 +30,8 @@ class Machine:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         try:
+            if type(fields.get("ranks")) is not int:
+                raise TypeError("ranks is missing or no whole number")
             return cls(**fields)
         except TypeError as error:
             raise OverlapseError(f"the manifest's machine is damaged: {error}") from None

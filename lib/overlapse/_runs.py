@@ -16,6 +16,13 @@ from overlapse._files import read_text, write_json
 from overlapse._version import __version__
 
 FORMAT = 1
+_ENTRY = {
+    "status": str,
+    "hardware": str,
+    "parameters": dict,
+    "machine": dict,
+    "nccl_variables": dict,
+}
 _OURS = ("report.html", "policy.conf")
 
 
@@ -75,13 +82,16 @@ class Run:
         try:
             manifest = json.loads(read_text(self.manifest_file))
             version, parts = manifest["format"], manifest["parts"]
+            if type(version) is not int:
+                raise TypeError(f"its format is {version!r}, and no whole number")
             if version > FORMAT:
                 raise OverlapseError(
                     f"{self.path} has format {version}: it needs a newer overlapse"
                 )
             for entry in parts.values():
-                if not {"parameters", "machine", "status"} <= entry.keys():
-                    raise KeyError("a part lacks its parameters, machine or status")
+                for field, kind in _ENTRY.items():
+                    if not isinstance(({"nccl_variables": {}} | entry).get(field), kind):
+                        raise TypeError(f"a part's {field} is missing or no {kind.__name__}")
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise OverlapseError(
                 f"{self.manifest_file} is damaged or not from overlapse: {error}"

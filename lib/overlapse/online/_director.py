@@ -23,7 +23,7 @@ Story = Generator[tuple[Plan, Done | None], None, T]
 
 _SEARCH_SHARE = 0.65  # Of the budget. The rest is for the confirmation.
 _RECHECK_PAIRS = 10
-_SETTLED_MS, _SETTLED_WATCH = 2000, 16
+_SETTLED_MS, _SETTLED_WATCH = 10_000, 16
 _SHIFT = 1.3  # Steps this much longer or shorter, three blocks running, are another workload.
 
 

@@ -1,0 +1,71 @@
+"""`run` and `init`."""
+
+import argparse
+import signal
+
+from overlapse.cli._commands import Commands
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from overlapse._runs import Run
+    from overlapse.report._html import summary
+    from overlapse.study._run import run_study
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    named = {"ranks": arguments.ranks, "nccl_library": arguments.nccl_library}
+    folder = run_study(
+        arguments.notebooks,
+        preset=arguments.preset,
+        parameters=dict(arguments.parameters) | {k: v for k, v in named.items() if v is not None},
+        out=arguments.out,
+        from_run=arguments.from_run,
+    )
+    print(f"\n{summary(Run(folder))}")
+    return 0
+
+
+def _init(arguments: argparse.Namespace) -> int:
+    from overlapse.study._notebooks import init
+
+    folder = init(arguments.folder)
+    print(f"Copied the notebooks to {folder}. There, `overlapse run` and `jupyter lab` use them.")
+    return 0
+
+
+def add(command: Commands) -> None:
+    run = command(
+        _run,
+        "run the study, and leave a report and a policy",
+        "overlapse run tuner -p size 25MiB -p products 2 --out runs/25mib",
+    )
+    run.add_argument(
+        "notebooks",
+        nargs="*",
+        metavar="NOTEBOOK",
+        help="baseline, contention, iteration-proxy, tuner (default: these four), evaluation, "
+        "or an .ipynb",
+    )
+    run.add_argument(
+        "--preset", choices=["quick", "full"], help="default: as in the notebooks, quick"
+    )
+    run.add_argument(
+        "-p",
+        "--parameter",
+        dest="parameters",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "VALUE"),
+        help="set a parameter in every notebook that has it",
+    )
+    run.add_argument("--ranks", metavar="N", help="default: one for each GPU, and at least two")
+    run.add_argument("--nccl-library", metavar="FILE", help="a libnccl.so.2 in place of torch's")
+    run.add_argument(
+        "--out", metavar="DIR", help="default: new, under ./runs; a stopped run resumes"
+    )
+    run.add_argument(
+        "--from", dest="from_run", metavar="RUN", help="redraw a run without measuring"
+    )
+
+    init = command(_init, "copy the notebooks out for editing", "overlapse init my-study")
+    init.add_argument("folder", metavar="DIR")

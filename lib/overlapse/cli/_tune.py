@@ -1,0 +1,100 @@
+"""`tune`, `apply` and `plugin`."""
+
+import argparse
+import sys
+
+from overlapse.cli._commands import Commands
+from overlapse.online._options import STRATEGIES, Effort
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    from overlapse.study._tune import tune_command
+
+    names = ("budget", "searches", "recheck", "strategy", "seed")
+    effort = Effort(**{name: getattr(arguments, name) for name in names})
+    status, _ = tune_command(
+        arguments.command,
+        effort,
+        arguments.out,
+        arguments.start,
+        arguments.ranks_per_gpu,
+        arguments.nccl_library,
+    )
+    return status
+
+
+def _apply(arguments: argparse.Namespace) -> int:
+    from overlapse.launch._attach import run_attached
+
+    ended = run_attached(
+        arguments.command,
+        policy_file=arguments.policy,
+        ranks_per_gpu=arguments.ranks_per_gpu,
+        nccl_library=arguments.nccl_library,
+    )
+    if ended.status == 0 and not ended.joined:
+        print(
+            "overlapse: no process here called init_process_group, so nothing checked that all "
+            "ranks hold this policy.",
+            file=sys.stderr,
+        )
+    return ended.status
+
+
+def _plugin(arguments: argparse.Namespace) -> int:
+    from overlapse.tuner._build import plugin_path
+
+    print(plugin_path())
+    return 0
+
+
+def add(command: Commands) -> None:
+    tune = command(
+        _tune,
+        "tune an unchanged training command while it trains",
+        "overlapse tune --out runs/job -- torchrun --nproc-per-node 8 train.py",
+        "[options] -- COMMAND",
+    )
+    tune.add_argument("--out", metavar="DIR", help="default: new, under ./runs")
+    tune.add_argument("--start", metavar="POLICY", help="keep this policy if it beats the default")
+    for name, unit, meaning in (
+        ("budget", "STEPS", "the most steps for one search and its confirmation"),
+        ("searches", "N", "the most searches; a change of workload starts another"),
+        ("recheck", "STEPS", "steps between re-checks of an adopted policy; 0 is never"),
+        ("seed", "N", "for the order of trials"),
+    ):
+        default = getattr(Effort, name)
+        tune.add_argument(
+            f"--{name}",
+            type=int,
+            default=default,
+            metavar=unit,
+            help=f"{meaning} (default: {default})",
+        )
+    tune.add_argument(
+        "--strategy", choices=STRATEGIES, default=Effort.strategy, help="default: %(default)s"
+    )
+
+    apply = command(
+        _apply,
+        "run a command under a saved policy",
+        "overlapse apply policy.conf -- torchrun --nproc-per-node 8 train.py",
+        "[options] POLICY -- COMMAND",
+    )
+    apply.add_argument("policy", metavar="POLICY", help="a policy.conf, or NVIDIA's CSV format")
+    for job in (tune, apply):
+        job.add_argument(
+            "--ranks-per-gpu",
+            type=int,
+            metavar="N",
+            help="let N ranks share one GPU (default: with one GPU, torchrun's --nproc-per-node)",
+        )
+        job.add_argument(
+            "--nccl-library", metavar="FILE", help="a libnccl.so.2 in place of torch's"
+        )
+
+    command(
+        _plugin,
+        "print the path of the tuner plugin, building it on first use",
+        'export NCCL_TUNER_PLUGIN="$(overlapse plugin)" NCCL_TUNER_CONFIG_FILE=$PWD/policy.conf',
+    )
