@@ -115,9 +115,9 @@ def test_a_winner_that_starts_to_lose_is_dropped(plugin_path):
 
 def test_a_much_slower_step_is_judged_without_waiting_for_a_recheck(plugin_path):
     with Job(plugin_path, budget=200, recheck=0, searches=1, noise=0.005) as job:
-        job.run(1800)
+        job.run(3400)
         job.model = {"best": 16, "gain": 0}
-        job.run(1800)
+        job.run(3400)
     assert "revert" in job.events
     assert job.director.incumbent == Policy()
 

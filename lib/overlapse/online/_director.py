@@ -169,7 +169,7 @@ class Director:
 
         while True:
             steps = round(_SETTLED_MS / (self.ledger.step_ms or _SETTLED_MS))
-            steps = max(_SETTLED_WATCH + 4, min(steps, every // 4 or 500))
+            steps = max(_SETTLED_WATCH + 4, min(steps, every // 4 or steps))
             plan = Plan(stage="settled", policy=self.incumbent, steps=steps, watch=_SETTLED_WATCH)
             yield plan, note
             self._look_for_change()

@@ -16,7 +16,7 @@ class Effort:
 
     budget: int = 500
     searches: int = 3
-    recheck: int = 2000
+    recheck: int = 5000
     strategy: str = "elimination"
     seed: int = 0
 

@@ -206,6 +206,7 @@ class Evaluation(Phase[EvaluationParameters]):
         ours, theirs = (learning[learning["method"] == m] for m in ("online", "epsilon-greedy"))
         others = [f"{m} {summary['speedup'][m]:.3f}x" for m in summary.index if m != "online"]
         gap = self._suite_ratio("online", "oracle")
+        hindsight = self.table("speedups").groupby("workload")["speedup"].max()
         findings = [
             f"Over {len(online)} workloads the online tuner's policies are "
             f"{self._suite_ratio('default', 'online')} as fast as the default, in the geometric "
@@ -215,6 +216,8 @@ class Evaluation(Phase[EvaluationParameters]):
             f"{online['speedup'].idxmin()} at {online['speedup'].min():.3f}x.",
             f"It settles by step {ours['settled_step'].max():.0f}, on policies whose steps take "
             f"{gap} the time of the oracle's.",
+            "Taking each workload's best method after the fact, which flatters by the noise, "
+            f"would give {geometric_mean(hindsight):.3f}x.",
             f"In {self._p.budget} steps it takes {ours['lost_pct'].mean():.1f}% longer than the "
             f"oracle would, and epsilon-greedy {theirs['lost_pct'].mean():.1f}%, in the mean.",
             f"Once settled it uses at most {ours['overhead_pct'].max():.2f}% of a step "

@@ -25,6 +25,7 @@ _BLOCK = {"step": int, "steps": int, "stage": str, "policy": str}
 _TIMES = ("step_ms", "total_ms", "own_ms")
 _DECISION = {"step": int, "event": str, "text": str}
 _SEARCHING = ("channels", "refine", "epsilon-greedy")
+_STEADY_MS = 500  # In shorter blocks, the clock that one policy sets carries over to the next.
 _VERDICTS = ("adopt", "keep", "revert")
 
 
@@ -52,11 +53,7 @@ class TunedJob(Results):
     _name = PART
     _title = "Tuned job"
     _question = "Which policy makes this job's step shortest?"
-    _method_limits = (
-        "The policy fits this job's model, batch and machine.",
-        "Trials are a few steps long. On a GPU at its power limit, the gain that lasts can be "
-        "smaller than theirs.",
-    )
+    _method_limits = ("The policy fits this job's model, batch and machine.",)
 
     def __init__(self, out: str | os.PathLike[str]) -> None:
         run = Run.existing(out)
@@ -122,7 +119,9 @@ class TunedJob(Results):
         told = self._events(*_VERDICTS, "search", "freeze", "stop")
         verdicts = self._events(*_VERDICTS)
         if verdicts and verdicts[-1]["event"] == "adopt":
-            return f"{Ratio(**verdicts[-1]['speedup'])}, on fresh steps of this job."
+            return (
+                f"{Ratio(**verdicts[-1]['speedup'])}, on fresh steps of this job.{self._caveat()}"
+            )
         if not told and not self._events("step"):
             return (
                 "None measured, since no step was ever seen: no torch optimizer stepped, and the "
@@ -132,6 +131,15 @@ class TunedJob(Results):
         if not told or told[-1]["event"] == "search":
             return f"{keep}: the job's {self._steps()} steps were too few to confirm a policy."
         return f"{keep}. {told[-1]['text']}"
+
+    def _caveat(self) -> str:
+        trial_ms = self._blocks.loc[self._blocks["stage"] == "confirm", "total_ms"].median()
+        if not (self._machine.gpu and trial_ms < _STEADY_MS):
+            return ""
+        return (
+            f" Its trials were {trial_ms:.0f} ms long, so on a GPU at its power limit the gain "
+            "that lasts may be smaller."
+        )
 
     def _answer(self) -> dict[str, str]:
         answer = policy_answer(self.policy, self._speedup())
