@@ -34,14 +34,11 @@ def test_a_workload_that_cannot_run_is_refused(tmp_path, name, reason):
         Evaluation(workloads=[name], backend="gloo", out=tmp_path)
 
 
-def test_steps_are_charged_their_policy_and_the_tuners_own_time():
-    blocks = [
-        {"policy": "slow", "steps": 2, "own_ms": 2},
-        {"policy": "fast", "steps": 1, "own_ms": 0},
-    ]
-    times = step_times(blocks, {"default": 10, "slow": 14, "fast": 8}, 6)
-    assert list(times) == [10, 15, 15, 8, 8, 8]
-    saved = (10 - times).cumsum()
-    assert payback_step(saved, 2) == 9
-    assert payback_step((10 - times.reindex(range(1, 21), fill_value=8)).cumsum(), 2) == 9
+def test_steps_are_charged_their_policy_and_pay_back_within_or_beyond_the_horizon():
+    blocks = [{"policy": "slow", "steps": 2}, {"policy": "fast", "steps": 1}]
+    costs = {"default": 10, "slow": 15, "fast": 8}
+    assert list(step_times(blocks, costs, 6)) == [10, 15, 15, 8, 8, 8]
+    for horizon in (6, 20):
+        saved = (10 - step_times(blocks, costs, horizon)).cumsum()
+        assert payback_step(saved, 2) == 9
     assert math.isnan(payback_step(saved, 0))

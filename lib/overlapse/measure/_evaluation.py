@@ -1,7 +1,6 @@
 """The evaluation's measurement: each method picks a policy, then all meet on fresh blocks."""
 
 import gc
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -77,7 +76,7 @@ class _Contest:
         chosen["static"] = search(rank, key, self._space, arm_for, seed=self._seed, **effort_steps)
         (widest,) = rank.once(f"{name} isolated", self._widest)
         chosen["best bandwidth"] = parse_policy(widest["policy"].encode())
-        chosen |= self._exhaust([*tried, *chosen.values()])
+        chosen |= self._exhaust(tried, list(chosen.values()))
         choices = [
             {"method": m, "setting": str(p), "text": format_policy(p)} for m, p in chosen.items()
         ]
@@ -95,8 +94,8 @@ class _Contest:
     def _steps(self, duration_ms: float) -> int:
         return max(2, steps_for(duration_ms, self._step_ms, 1000))
 
-    def _exhaust(self, met: Iterable[Policy]) -> dict[str, Policy]:
-        """Time the whole grid and every policy that a method met, then the leaders at length."""
+    def _exhaust(self, met: list[Policy], picks: list[Policy]) -> dict[str, Policy]:
+        """Time the grid and every policy met, then the leaders and the methods' picks at length."""
         grid, caps = self._space.arms(), [DEFAULT_POLICY]
         if isinstance(space := self._space, Settings):
             counts = [n for n in _CHANNELS if n < space.most_channels]
@@ -108,17 +107,16 @@ class _Contest:
                 for n in counts
                 if n in (4, 8, 16)
             ]
-        everything = list(dict.fromkeys([*caps, *grid, *met]))
+        everything = list(dict.fromkeys([*caps, *grid, *met, *picks]))
         firsts = {frozenset(forced_cells(policy)): policy for policy in everything}.values()
         time_arms(self._rank, {str(p): self._work.arm(p) for p in firsts}, 1)  # This connects them.
         rounds = self._rounds("grid", everything, 2, self._block_ms / 8)
         order = Standings(rounds).cost.__getitem__
         leaders = sorted(everything, key=order)[:_FINALISTS]
         best_caps = sorted(caps, key=order)[:_CAP_FINALISTS]
-        finalists = list(dict.fromkeys([DEFAULT_POLICY, *leaders, *best_caps]))
-        if len(finalists) > 1:
-            rounds += self._rounds("leaders", finalists, 4, self._block_ms / 2)
-        order = Standings(rounds).cost.__getitem__
+        finalists = list(dict.fromkeys([*picks, *leaders, *best_caps]))
+        # Short blocks inherit the clock of the policy before, so only the long ones decide.
+        order = Standings(self._rounds("leaders", finalists, 4, self._block_ms)).cost.__getitem__
         oracle = {"oracle": min(finalists, key=order)}
         return oracle | ({"channel cap": min(best_caps, key=order)} if len(caps) > 1 else {})
 

@@ -64,8 +64,8 @@ class Evaluation(Phase[EvaluationParameters]):
         "can come out ahead of it.",
         "Each learner runs once on each workload: the intervals cover the timing of the policy "
         "that it chose, and not its luck in choosing.",
-        "Time lost and saved charges each step its policy's time in paired blocks, plus all of "
-        "the tuner's time on the host.",
+        "Time lost and saved charges each step its policy's time in paired blocks. The tuner's "
+        "own time on the host is listed apart: it adds to that only in a host-bound step.",
         "FSDP2 cannot step without communicating, so it has no share of the cost removed.",
     )
     _parameter_type = EvaluationParameters
@@ -220,7 +220,7 @@ class Evaluation(Phase[EvaluationParameters]):
             f"would give {geometric_mean(hindsight):.3f}x.",
             f"In {self._p.budget} steps it takes {ours['lost_pct'].mean():.1f}% longer than the "
             f"oracle would, and epsilon-greedy {theirs['lost_pct'].mean():.1f}%, in the mean.",
-            f"Once settled it uses at most {ours['overhead_pct'].max():.2f}% of a step "
+            f"Once settled it uses at most {ours['settled_host_pct'].max():.2f}% of a step "
             "on the host.",
         ]
         if len(paid := ours["payback_step"].dropna()):

@@ -14,13 +14,11 @@ def step_times(blocks: Sequence[Block], cost_ms: Mapping[str, float], horizon: i
     """The time charged for each step up to `horizon`, with the last policy kept once blocks end.
 
     A step is charged its policy's time in paired blocks. The learner's own clock would not do,
-    since the machine drifts by more between two runs than the learners differ. All of the tuner's
-    host time is added, although a host that runs ahead of its device hides it.
+    since the machine drifts by more between two runs than the learners differ.
     """
     times = [cost_ms["default"]]  # The first step has no start.
     for block in blocks:
-        own_ms = block["own_ms"] / max(1, block["steps"])
-        times += [cost_ms[block["policy"]] + own_ms] * block["steps"]
+        times += [cost_ms[block["policy"]]] * block["steps"]
     times += [cost_ms[blocks[-1]["policy"]]] * (horizon - len(times))
     return pd.Series(times[:horizon], index=pd.RangeIndex(1, horizon + 1, name="step"))
 
@@ -39,5 +37,6 @@ def settled(blocks: Sequence[Block]) -> dict[str, float]:
     whole = after[0] if after and after[0]["steps"] > 1 else None
     return {
         "settled_step": after[0]["step"] if after else math.nan,
-        "overhead_pct": 100 * whole["own_ms"] / whole["total_ms"] if whole else math.nan,
+        "learning_host_ms": sum(block["own_ms"] for block in blocks if block not in after),
+        "settled_host_pct": 100 * whole["own_ms"] / whole["total_ms"] if whole else math.nan,
     }
