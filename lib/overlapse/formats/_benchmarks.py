@@ -1,0 +1,158 @@
+"""Benchmark files of every format that overlapse knows, as one table."""
+
+import math
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from overlapse._collectives import bus_factor
+from overlapse._errors import OverlapseError
+from overlapse.formats import (
+    _guide_tables,
+    _nccl_tests,
+    _nccl_tests_json,
+    _own_tables,
+    _rccl_tests,
+    _sources,
+)
+from overlapse.formats import _measurements as words
+from overlapse.formats._measurements import NoResultError, Reading
+from overlapse.formats._nccl_tests_run import tabulate
+from overlapse.formats._sources import Paths
+
+COLUMNS = (
+    *("source", "run", "collective", "ranks", "nodes", "dtype", "size_bytes", "in_place"),
+    *("time_us", "algbw_gb_s", "busbw_gb_s", "wrong", "problem"),
+)
+_SAMPLES = ("baseline/samples.csv", "contention/samples.csv")
+_MOST_CAUSES = 10
+
+
+def read_benchmarks(paths: Paths, *, collective: str | None = None) -> pd.DataFrame:
+    """Read nccl-tests' text or JSON, rccl-tests' JSON, sampling tables and overlapse's own CSVs.
+
+    `paths` names files, folders, run folders or patterns. `collective` settles rows that could be
+    of several. There is a row for each size and placement, and its `problem` is empty when it is
+    sound. A file or run that holds no result is left out with a warning, unless all are.
+    """
+    table, notes = read_with_notes(paths, collective)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return table
+
+
+def read_with_notes(paths: Paths, collective: str | None = None) -> tuple[pd.DataFrame, list[str]]:
+    """The table, and what `read_benchmarks` would warn of."""
+    asked = None if collective is None else words.collective_named(collective)
+    if collective is not None and asked is None:
+        raise OverlapseError(
+            f"{collective!r} is no collective; choose from {', '.join(words.COLLECTIVES)}"
+        )
+    rows, notes = [], []
+    for path in dict.fromkeys(file for path in _sources.named(paths) for file in _files(path)):
+        try:
+            reading = _read(path, asked)
+        except NoResultError as error:
+            notes.append(f"{path} holds no result: {error}")
+            continue
+        rows += [_completed({"source": str(path), "run": 1} | row) for row in reading.rows]
+        notes += [f"{path}: {note}" for note in dict.fromkeys(reading.notes)]
+    if not rows:
+        more = [f"and {len(notes) - _MOST_CAUSES} more"] * (len(notes) > _MOST_CAUSES)
+        raise NoResultError("\n".join(notes[:_MOST_CAUSES] + more))
+    return _table(rows), notes
+
+
+def _files(path: Path) -> list[Path]:
+    """The files to read for a path. A folder with none stands for itself, to be explained."""
+    if not path.is_dir():
+        return [path]
+    if (path / "manifest.json").is_file():
+        return [path / name for name in _SAMPLES if (path / name).is_file()] or [path]
+    if (path / "samples.jsonl").is_file() and (path / "samples.csv").is_file():
+        return [path / "samples.csv"]
+    return [file for entry in _sources.inside(path) for file in _files(entry)] or [path]
+
+
+def _read(path: Path, collective: str | None) -> Reading:
+    if path.is_dir():
+        raise NoResultError(
+            f"this run has no {' or '.join(_SAMPLES)}; they are written when those notebooks end"
+            if (path / "manifest.json").is_file()
+            else "the folder is empty"
+        )
+    text = _sources.text_of(path)
+    try:
+        if _rccl_tests.recognises(text):
+            return _rccl_tests.read(text)
+        if _nccl_tests_json.recognises(text):
+            return tabulate(_nccl_tests_json.runs(text), path.name, collective)
+        for_guide = _guide_tables.read(text, path.name, collective)
+        if reading := for_guide or _own_tables.read(text, collective):
+            return reading
+        if runs := _nccl_tests.runs(text):
+            return tabulate(runs, path.name, collective)
+    except NoResultError:
+        raise
+    except OverlapseError as error:
+        raise OverlapseError(f"{path}: {error}") from None
+    raise NoResultError(_what_it_is(text))
+
+
+def _what_it_is(text: str) -> str:
+    first = text.strip().partition("\n")[0].strip()
+    if not first:
+        return "it is empty"
+    if re.search(r"NCCL (INFO|WARN)", text):
+        return "it is an NCCL_DEBUG log, which has no timings; read it without benchmark files"
+    if re.search(r"bytes\s+N\s+type", text):
+        return "it is from nccl-tests 1.0, and only 2.0 and later are read"
+    if first.startswith("<"):
+        return "it is XML or HTML, with no table of nccl-tests in it"
+    if first.startswith(("{", "[")) and not re.search(r"[^\s\[\]{}]", first[:2].strip('"')):
+        return "it is JSON, but not from nccl-tests or rccl-tests"
+    if re.fullmatch(r"[-+.\deE\s]+", text):
+        return "it is a list of numbers, with no sizes or collective"
+    if re.fullmatch(r'[\w ()%/."]+([,;\t][\w ()%/."]+)+', first) and len(first) < 300:
+        return (
+            f"its columns are {first}; a table needs size_bytes, time_us and ranks, "
+            f"or {', '.join(_guide_tables.COLUMNS)}"
+        )
+    return "it has no line that nccl-tests or rccl-tests prints, and no table of sizes and times"
+
+
+def _completed(row: dict[str, Any]) -> dict[str, Any]:
+    """Work out the bandwidths and problems that a table of bare times leaves unsaid."""
+    time_us, ranks = row.get("time_us"), row.get("ranks")
+    timed = time_us is not None and 0 < time_us < math.inf
+    if timed:
+        row.setdefault("algbw_gb_s", row["size_bytes"] / time_us / 1e3)
+        if ranks and row["collective"] != words.UNKNOWN:
+            row.setdefault("busbw_gb_s", row["algbw_gb_s"] * bus_factor(row["collective"], ranks))
+    row["problem"] = row.get("problem") or words.problems(
+        ranks == 1 and words.ONE_RANK,
+        ranks is None and "unknown rank count",
+        row.get("wrong") and words.FAILED,
+        not timed and "no valid time",
+    )
+    return row
+
+
+def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    table = pd.DataFrame(rows)
+    further = [name for name in table if name not in COLUMNS and table[name].notna().any()]
+    table = table.reindex(columns=[*COLUMNS, *further])
+    table["dtype"] = table["dtype"].astype(object).fillna(words.UNKNOWN).astype(str)
+    # Plain types where nothing is missing, since NumPy and scikit-learn refuse the nullable ones.
+    kinds = dict.fromkeys(("run", "ranks", "nodes", "size_bytes", "root"), ("int64", "Int64"))
+    kinds |= {"wrong": ("Int64", "Int64"), "in_place": ("bool", "boolean")}
+    kinds |= dict.fromkeys(("time_us", "algbw_gb_s", "busbw_gb_s"), ("float64", "float64"))
+    try:
+        return table.astype(
+            {name: kinds[name][int(table[name].hasnans)] for name in kinds if name in table}
+        )
+    except (TypeError, OverflowError):
+        raise OverlapseError("a size or count in these files is too large to be real") from None

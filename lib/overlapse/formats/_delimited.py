@@ -1,0 +1,126 @@
+"""CSV as programs and spreadsheets save it. A number that could be read two ways is an error."""
+
+import csv
+import io
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from decimal import Decimal
+
+from overlapse._errors import OverlapseError
+
+_BLANK = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-")
+_PLAIN = re.compile(r"[-+]?(?:[0-9]{1,30}\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{1,2})?")
+_GROUPED = r"[-+]?[1-9][0-9]{{0,2}}(?:[{0}][0-9]{{3}})+(?:[{1}][0-9]+)?"
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower().replace("µ", "u").replace("\u03bc", "u"))
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int
+    cells: dict[str, str]
+    decimal: str | None  # The file's decimal mark, where it shows.
+
+    def error(self, name: str, expected: str) -> OverlapseError:
+        return OverlapseError(f"line {self.line}: {name} is {self.cells[name]!r}, {expected}")
+
+    def blank(self, name: str) -> bool:
+        return self.cells.get(name, "").lower() in _BLANK
+
+    def number(self, name: str) -> float:
+        return float(self._exact(name, whole=False))
+
+    def whole(self, name: str, least: int = 0) -> int:
+        value = self._exact(name, whole=True)
+        if "e" in self.cells[name].lower():
+            raise self.error(name, "which may have lost digits; save the column as whole numbers")
+        if value != value.to_integral_value() or not least <= value < 2**53:
+            raise self.error(name, f"and must be a whole number, at least {least}")
+        return int(value)
+
+    def truth(self, name: str) -> bool:
+        if (value := _TRUTH.get(self.cells[name].lower().removesuffix(".0"))) is None:
+            raise self.error(name, "and must be True or False")
+        return value
+
+    def _exact(self, name: str, whole: bool) -> Decimal:
+        text = re.sub(r"(?<=\d)[ '\u2019\u202f](?=\d{3})", "", self.cells[name].lower())
+        readings = set()
+        for mark, group in (".,", ",."):
+            grouped = re.fullmatch(_GROUPED.format(group, mark), text)
+            digits = (text.replace(group, "") if grouped else text).replace(mark, ".")
+            if (grouped or group not in text) and _PLAIN.fullmatch(digits):
+                readings.add((mark, Decimal(digits)))
+        values = {value for _, value in readings}
+        if len(values) > 1 and self.decimal:
+            values = {value for mark, value in readings if mark == self.decimal}
+        if len(values) > 1 and whole:
+            values = {value for value in values if value == value.to_integral_value()}
+        if len(values) > 1:
+            raise self.error(name, "which can be read two ways; save it with no thousands mark")
+        if not values:
+            raise self.error(name, "and must be a number")
+        return values.pop()
+
+
+@dataclass(frozen=True)
+class Sheet:
+    columns: list[str]
+    records: list[Record]
+    cut_short: bool  # The last line stops before its last cell, and is left out.
+
+
+def find(text: str, needed: Collection[str], known: Collection[str] = ()) -> Sheet | None:
+    """The table under the first line that names the `needed` columns, in whatever spelling."""
+    spelt = {_key(name): name for name in (*needed, *known)}
+    lines = io.StringIO(text.replace("\xa0", " ").replace("\0", ""), newline=None).readlines()
+    for index, line in enumerate(lines[:100]):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line[:20000]], delimiter=delimiter, skipinitialspace=True), [])
+            header = [spelt.get(_key(cell), cell.strip()) for cell in cells]
+            if set(needed) <= set(header):
+                try:
+                    return _sheet(lines, index + 1, header, delimiter)
+                except csv.Error as error:
+                    raise OverlapseError(f"this is no valid CSV: {error}") from None
+    return None
+
+
+def _sheet(lines: list[str], start: int, header: list[str], delimiter: str) -> Sheet:
+    columns = [name for name in header if name and not name.startswith("Unnamed: ")]
+    if twice := [name for name in columns if columns.count(name) > 1]:
+        raise OverlapseError(f"line {start}: the column {twice[0]} appears twice")
+    width = header.index(columns[-1]) + 1
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    rows, cut_short = [], False
+    for raw in reader:
+        cells, line = [cell.strip() for cell in raw], start + reader.line_num
+        if not "".join(cells).strip("-:\x1a") or (cells[0][:1] == "#" and len(cells) < width):
+            continue
+        if [_key(cell) for cell in cells] == [_key(name) for name in header]:
+            continue  # Files joined end to end.
+        if line == len(lines) and not lines[-1].endswith("\n") and len(cells) < width:
+            cut_short = True
+        elif len(cells) < width or any(cells[len(header) :]):
+            raise OverlapseError(f"line {line} has {len(cells)} cells, under {width} columns")
+        else:
+            rows.append((line, {n: c for n, c in zip(header, cells, strict=False) if n in columns}))
+    decimal = _decimal_mark([cell for _, row in rows for cell in row.values()], delimiter)
+    return Sheet(columns, [Record(line, row, decimal) for line, row in rows], cut_short)
+
+
+def _decimal_mark(cells: list[str], delimiter: str) -> str | None:
+    """A mark followed by other than three digits separates no thousands."""
+    telling = re.compile(r"[-+]?(?:[0-9.,]*[0-9]([.,])(?:[0-9]{1,2}|[0-9]{4,})|0([.,])[0-9]+)")
+    marks = {
+        match[1] or match[2]
+        for cell in cells
+        if (match := telling.fullmatch(cell)) and cell.count(match[1] or match[2]) == 1
+    }
+    if not marks and delimiter == "," and not any(re.search(r"\d,\d", cell) for cell in cells):
+        return "."
+    return marks.pop() if len(marks) == 1 else None

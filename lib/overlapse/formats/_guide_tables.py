@@ -1,0 +1,68 @@
+"""Sampling tables in estimate-train-time's layout: shape,nodes,GPUsPerNode,dur(us).
+
+The file's name, {GPU}_{operation}_{precision}[_{nodes}_{gpus}[_{parts}_{part}]].csv, says the rest.
+"""
+
+import re
+
+from overlapse._errors import OverlapseError
+from overlapse.formats import _delimited
+from overlapse.formats import _measurements as words
+from overlapse.formats._measurements import NoResultError, Reading
+
+COLUMNS = ("shape", "nodes", "GPUsPerNode", "dur(us)")
+# `shape` counts the elements of a rank's input, which for these is one share of the whole buffer.
+SHAPE_IS_A_SHARE = ("all_gather", "gather")
+_IN_PLACE = ("all_reduce", "broadcast", "reduce")
+_PRECISION = re.compile(r"(?:^|_)(fp16|bf16|fp32|fp64)(?![a-z0-9])", re.I)
+
+
+def read(text: str, file_name: str, collective: str | None) -> Reading | None:
+    sheet = _delimited.find(text, COLUMNS)
+    if sheet is None:
+        return None
+    if not sheet.records:
+        raise NoResultError("it is a sampling table with a header and no row")
+    gpu, named, dtype = _from_name(file_name)
+    reading = Reading()
+    if named and collective not in (None, named):
+        reading.notes.append(f"its name says {named}, so it is not taken as {collective}")
+    if (collective := named or collective) is None:
+        raise OverlapseError(
+            "its name gives no operation, on which the meaning of shape depends; "
+            "say which with --collective"
+        )
+    if sheet.cut_short:
+        reading.notes.append("its last line is cut short, and is left out")
+    for record in sheet.records:
+        nodes = record.whole("nodes", 1)
+        ranks = nodes * record.whole("GPUsPerNode", 1)
+        elements = record.whole("shape") * (ranks if collective in SHAPE_IS_A_SHARE else 1)
+        reading.rows.append(
+            {
+                "collective": collective,
+                "ranks": ranks,
+                "nodes": nodes,
+                "dtype": dtype,
+                "size_bytes": elements * words.ELEMENT_BYTES[dtype],
+                "in_place": collective in _IN_PLACE,
+                "time_us": None if record.blank("dur(us)") else record.number("dur(us)"),
+                "gpu": gpu,
+            }
+        )
+    return reading
+
+
+def _from_name(file_name: str) -> tuple[str | None, str | None, str]:
+    precision = _PRECISION.search(file_name)
+    if precision is None:
+        raise OverlapseError(
+            "shape counts elements, and the file's name does not say of which precision; "
+            "name it like NVIDIAH100_allreduce_fp16.csv"
+        )
+    parts = file_name[: precision.start()].split("_")
+    for start in range(len(parts)):
+        for length in (3, 2, 1):
+            if collective := words.collective_named("".join(parts[start : start + length])):
+                return "_".join(parts[:start]) or None, collective, precision[1].lower()
+    return None, None, precision[1].lower()

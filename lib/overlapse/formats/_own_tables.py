@@ -1,0 +1,74 @@
+"""overlapse's own CSVs: what `read --csv` prints, and the samples in a run folder."""
+
+from typing import Any
+
+from overlapse._errors import OverlapseError
+from overlapse.formats import _delimited
+from overlapse.formats import _measurements as words
+from overlapse.formats._delimited import Record
+from overlapse.formats._measurements import NoResultError, Reading
+
+_NEEDED = ("size_bytes", "time_us")
+_WHOLE = {"run": 0, "ranks": 1, "nodes": 1, "wrong": 0, "root": 0}
+_NUMBERS = ("time_us", "algbw_gb_s", "busbw_gb_s")
+_TEXT = ("source", "collective", "dtype", "problem", "redop", "gpu", "nccl", "setting", "stress")
+_KNOWN = (*_NEEDED, *_WHOLE, *_NUMBERS, *_TEXT, "in_place")
+
+
+def read(text: str, collective: str | None) -> Reading | None:
+    sheet = _delimited.find(text, _NEEDED, (*_KNOWN, "block"))
+    if sheet is None:
+        return None
+    if "ranks" not in sheet.columns:
+        raise NoResultError("its table has no ranks column, without which bandwidth is unknown")
+    if "collective" not in sheet.columns and collective is None:
+        raise OverlapseError("its table has no collective column; say which with --collective")
+    if not sheet.records:
+        raise NoResultError("its table has a header and no row")
+    reading = Reading(notes=["its last line is cut short, and is left out"] * sheet.cut_short)
+    reading.rows = [_row(record, collective, reading.notes) for record in sheet.records]
+    for name in sheet.columns:
+        if name not in _KNOWN:
+            for row, value in zip(reading.rows, _column(sheet.records, name), strict=True):
+                row[name] = value
+    return reading
+
+
+def _row(record: Record, asked: str | None, notes: list[str]) -> dict[str, Any]:
+    row: dict[str, Any] = {name: record.cells[name] for name in _TEXT if not record.blank(name)}
+    row |= {name: record.whole(name, _WHOLE[name]) for name in _WHOLE if not record.blank(name)}
+    row |= {name: record.number(name) for name in _NUMBERS if not record.blank(name)}
+    row["size_bytes"] = record.whole("size_bytes")
+    if not record.blank("in_place"):
+        row["in_place"] = record.truth("in_place")
+    if "dtype" in row:
+        row["dtype"] = words.dtype_named(row["dtype"])
+    name = row.get("collective", words.UNKNOWN).lower()
+    if name == words.UNKNOWN:
+        return row | _settled(row.get("problem", ""), asked, notes)
+    if not words.collective_named(name) and "busbw_gb_s" not in row:
+        raise record.error("collective", f"and must be one of {', '.join(words.COLLECTIVES)}")
+    return row | {"collective": words.collective_named(name) or name}
+
+
+def _settled(problem: str, asked: str | None, notes: list[str]) -> dict[str, str]:
+    """The collective and the problem of a row that was saved without its collective."""
+    causes = problem.split("; ")
+    doubt = next((cause for cause in causes if cause.startswith(words.AMBIGUOUS)), None)
+    if asked and (doubt is None or asked in doubt.split()):
+        return {"collective": asked, "problem": words.problems(*(c for c in causes if c != doubt))}
+    notes.append("some rows name no collective; say which with --collective")
+    return {
+        "collective": words.UNKNOWN,
+        "problem": words.problems(*causes, doubt or words.AMBIGUOUS),
+    }
+
+
+def _column(records: list[Record], name: str) -> list[Any]:
+    """Any further column: whole numbers, numbers or truth values if all of it is, else text."""
+    for convert in (Record.whole, Record.number, Record.truth):
+        try:
+            return [None if record.blank(name) else convert(record, name) for record in records]
+        except OverlapseError:
+            continue
+    return [record.cells[name] for record in records]

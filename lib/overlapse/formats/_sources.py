@@ -1,0 +1,70 @@
+"""From the paths that a user names to the text of each file."""
+
+import glob
+import gzip
+import os
+import tempfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from overlapse._errors import OverlapseError
+from overlapse._files import read_text
+from overlapse.formats._measurements import NoResultError
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+_MOST_BYTES = 2**30
+_CONTAINERS = {
+    b"PK\x03\x04": "a zip archive, workbook or Word file; unpack it, or save it as text or CSV",
+    b"\xd0\xcf\x11\xe0": "an Office file; save it as text or CSV",
+    b"%PDF": "a PDF; save it as text",
+    b"\x89PNG": "a picture",
+    b"\x7fELF": "a program",
+}
+
+
+def named(paths: Paths) -> list[Path]:
+    """The files and folders meant, each once. Patterns are expanded, as no shell did in Python."""
+    found: list[Path] = []
+    for name in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = os.path.expanduser(name)
+        matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
+        if not matches:
+            raise OverlapseError(f"cannot read {os.fspath(name)!r}: there is no such file")
+        found += map(Path, matches)
+    if not found:
+        raise OverlapseError("name at least one file")
+    return list(dict.fromkeys(found))
+
+
+def inside(folder: Path) -> list[Path]:
+    """What a folder holds, less hidden files and links to other folders."""
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise OverlapseError(f"cannot read {folder}: {error.strerror}") from None
+    return [
+        entry
+        for entry in entries
+        if entry.name[0] != "." and (entry.is_file() or (entry.is_dir() and not entry.is_symlink()))
+    ]
+
+
+def text_of(path: Path) -> str:
+    """A file's text, unpacked if it is gzipped."""
+    start = b""
+    if path.is_file() and os.access(path, os.R_OK):  # A pipe can be read only once.
+        with path.open("rb") as file:
+            start = file.read(4)
+    if start in _CONTAINERS:
+        raise NoResultError(f"it is {_CONTAINERS[start]}")
+    if start[:2] != b"\x1f\x8b":
+        return read_text(path, _MOST_BYTES)
+    with tempfile.NamedTemporaryFile() as unpacked:
+        try:
+            with gzip.open(path) as packed:
+                unpacked.write(packed.read(_MOST_BYTES + 1))
+        except (OSError, EOFError, zlib.error) as error:
+            raise OverlapseError(f"cannot unpack {path}: {error}") from None
+        unpacked.flush()
+        return read_text(Path(unpacked.name), _MOST_BYTES)
