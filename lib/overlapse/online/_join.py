@@ -105,7 +105,7 @@ def _load_plugin(options: Options) -> Plugin:
     if named != options.plugin:
         raise OverlapseError(f"the script set another tuner plugin: NCCL_TUNER_PLUGIN={named}")
     try:
-        return Plugin(Path(options.plugin))
+        return Plugin(Path(options.plugin), record=bool(options.effort))
     except OSError as error:
         raise OverlapseError(
             f"the plugin does not load: {error}. Run overlapse on every node, or set "

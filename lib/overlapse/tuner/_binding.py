@@ -70,11 +70,12 @@ def _encode(policy: Policy) -> bytes:
 class Plugin:
     """The plugin in this process. Every member of a communicator must switch at the same call."""
 
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(self, path: Path | None = None, record: bool = True) -> None:
+        """`calls` needs `record`, which nearly doubles the cost of a look-up."""
         self.path = path or plugin_path()
         self._library = ctypes.CDLL(str(self.path))
         self._totals = (c_uint64 * len(Totals._fields))()
-        self._library.overlapse_record(1)
+        self._library.overlapse_record(int(record))
 
     def use(self, policy: Policy | None) -> None:
         """Switch to a policy, or with None back to the file, and restart every position."""
