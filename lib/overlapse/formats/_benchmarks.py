@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -29,6 +29,17 @@ COLUMNS = (
 )
 _SAMPLES = ("baseline/samples.csv", "contention/samples.csv")
 _MOST_CAUSES = 10
+_ONLY_A_LOG = "it is an NCCL_DEBUG log, which has no timings; read_nccl_log reads it"
+
+
+class Found(NamedTuple):
+    table: pd.DataFrame | None
+    notes: list[str]
+    logs: list[Path]  # NCCL_DEBUG logs with no benchmark in them.
+
+
+class _LogError(NoResultError):
+    pass
 
 
 def read_benchmarks(paths: Paths, *, collective: str | None = None) -> pd.DataFrame:
@@ -46,24 +57,36 @@ def read_benchmarks(paths: Paths, *, collective: str | None = None) -> pd.DataFr
 
 def read_with_notes(paths: Paths, collective: str | None = None) -> tuple[pd.DataFrame, list[str]]:
     """The table, and what `read_benchmarks` would warn of."""
+    found = survey(paths, collective)
+    notes = found.notes + [f"{path} holds no result: {_ONLY_A_LOG}" for path in found.logs]
+    if found.table is None:
+        raise nothing_read(notes)
+    return found.table, notes
+
+
+def nothing_read(causes: list[str]) -> NoResultError:
+    more = [f"and {len(causes) - _MOST_CAUSES} more"] * (len(causes) > _MOST_CAUSES)
+    return NoResultError("\n".join(causes[:_MOST_CAUSES] + more))
+
+
+def survey(paths: Paths, collective: str | None = None) -> Found:
     asked = None if collective is None else words.collective_named(collective)
     if collective is not None and asked is None:
         raise OverlapseError(
             f"{collective!r} is no collective; choose from {', '.join(words.COLLECTIVES)}"
         )
-    rows, notes = [], []
-    for path in dict.fromkeys(file for path in _sources.named(paths) for file in _files(path)):
+    rows, notes, logs = [], [], []
+    for path in dict.fromkeys(file for given in _sources.named(paths) for file in _files(given)):
         try:
             reading = _read(path, asked)
+        except _LogError:
+            logs.append(path)
         except NoResultError as error:
             notes.append(f"{path} holds no result: {error}")
-            continue
-        rows += [_completed({"source": str(path), "run": 1} | row) for row in reading.rows]
-        notes += [f"{path}: {note}" for note in dict.fromkeys(reading.notes)]
-    if not rows:
-        more = [f"and {len(notes) - _MOST_CAUSES} more"] * (len(notes) > _MOST_CAUSES)
-        raise NoResultError("\n".join(notes[:_MOST_CAUSES] + more))
-    return _table(rows), notes
+        else:
+            rows += [_completed({"source": str(path), "run": 1} | row) for row in reading.rows]
+            notes += [f"{path}: {note}" for note in dict.fromkeys(reading.notes)]
+    return Found(_table(rows) if rows else None, notes, logs)
 
 
 def _files(path: Path) -> list[Path]:
@@ -99,6 +122,8 @@ def _read(path: Path, collective: str | None) -> Reading:
         raise
     except OverlapseError as error:
         raise OverlapseError(f"{path}: {error}") from None
+    if re.search(r"NCCL (INFO|WARN) ", text):
+        raise _LogError
     raise NoResultError(_what_it_is(text))
 
 
@@ -106,13 +131,11 @@ def _what_it_is(text: str) -> str:
     first = text.strip().partition("\n")[0].strip()
     if not first:
         return "it is empty"
-    if re.search(r"NCCL (INFO|WARN)", text):
-        return "it is an NCCL_DEBUG log, which has no timings; read it without benchmark files"
     if re.search(r"bytes\s+N\s+type", text):
         return "it is from nccl-tests 1.0, and only 2.0 and later are read"
     if first.startswith("<"):
         return "it is XML or HTML, with no table of nccl-tests in it"
-    if first.startswith(("{", "[")) and not re.search(r"[^\s\[\]{}]", first[:2].strip('"')):
+    if re.match(r'[\s\[]*{\s*["}]', text):
         return "it is JSON, but not from nccl-tests or rccl-tests"
     if re.fullmatch(r"[-+.\deE\s]+", text):
         return "it is a list of numbers, with no sizes or collective"

@@ -3,7 +3,7 @@
 import html
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -16,6 +16,7 @@ _LOOKALIKES = str.maketrans(
 # Open MPI tags each write, even in the middle of a line. srun and MPICH label whole lines.
 _MPI_TAG = re.compile(r"\[[^\[\]\s]*,(\d+)\](?:\[[^\[\]]*\])?<std(?:out|err)>:")
 _LABEL = re.compile(r"\s*(?:(\d+):(?!\d)|\[(\d+)\] )")
+_HOST = re.compile(r"^([\w.-]+):\d+:\d+ |Pid\s+\d+\s+on\s+([^\s.]+)")
 
 
 def plain(text: str) -> str:
@@ -40,6 +41,12 @@ def pieces(text: str) -> Iterator[tuple[int | None, str]]:
             yield None, start
         for process, piece in zip(tagged[::2], tagged[1::2], strict=True):
             yield int(process[:9]), piece
+
+
+def hosts(lines: Iterable[str]) -> list[str]:
+    """Host names, longest first: a debug line in mid-row joins its host to the figure before it."""
+    found = {match[1] or match[2] for line in lines if (match := _HOST.search(line))}
+    return sorted(found, key=len, reverse=True)
 
 
 def _strings(value: Any) -> Iterator[str]:

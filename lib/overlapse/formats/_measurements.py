@@ -10,19 +10,41 @@ COLLECTIVES = (
     *("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"),
     *("scatter", "gather", "all_to_all", "send_recv"),
 )
+# NCCL counts these by one rank's share of the buffer.
+SHARED_OUT = {"all_gather", "reduce_scatter", "scatter", "gather", "all_to_all"}
 UNKNOWN = "unknown"
 ONE_RANK = "one rank: nothing was communicated"
 FAILED = "failed validation"
 AMBIGUOUS = "ambiguous collective"
 
 ELEMENT_BYTES = {
-    **{"int8": 1, "uint8": 1, "int32": 4, "uint32": 4, "int64": 8, "uint64": 8},
-    **{"fp16": 2, "fp32": 4, "fp64": 8, "bf16": 2, "fp8e4m3": 1, "fp8e5m2": 1},
+    "int8": 1,
+    "uint8": 1,
+    "int32": 4,
+    "uint32": 4,
+    "int64": 8,
+    "uint64": 8,
+    "fp16": 2,
+    "fp32": 4,
+    "fp64": 8,
+    "bf16": 2,
+    "fp8e4m3": 1,
+    "fp8e5m2": 1,
 }  # In the order of NCCL's own numbering.
 DTYPE_ALIASES = {
-    **{"half": "fp16", "float16": "fp16", "float": "fp32", "float32": "fp32"},
-    **{"double": "fp64", "float64": "fp64", "bfloat16": "bf16", "char": "int8", "int": "int32"},
-    **{"f8e4m3": "fp8e4m3", "fp8_e4m3": "fp8e4m3", "f8e5m2": "fp8e5m2", "fp8_e5m2": "fp8e5m2"},
+    "half": "fp16",
+    "float16": "fp16",
+    "float": "fp32",
+    "float32": "fp32",
+    "double": "fp64",
+    "float64": "fp64",
+    "bfloat16": "bf16",
+    "char": "int8",
+    "int": "int32",
+    "f8e4m3": "fp8e4m3",
+    "fp8_e4m3": "fp8e4m3",
+    "f8e5m2": "fp8e5m2",
+    "fp8_e5m2": "fp8e5m2",
 }
 _SPELLINGS = {name.replace("_", ""): name for name in COLLECTIVES} | {"p2p": "send_recv"}
 # Longest first, so that "reduce" is not found in "all_reduce".

@@ -4,13 +4,22 @@ import re
 from dataclasses import dataclass
 
 from overlapse._collectives import TUNABLE
-from overlapse._settings import ALGORITHMS
+from overlapse._settings import ALGORITHMS, PROTOCOLS
 
 # Rank 0 writes one such line per call from NCCL 2.24 on, under NCCL_DEBUG_SUBSYS=TUNING.
 _CHOICE = re.compile(
     r"(\w+): (\d+) Bytes -> Algo (\w+) proto (\w+) channel\{Lo\.\.Hi\}=\{(\d+)\.\.(\d+)\}"
 )
 _PLUGIN = re.compile(r"TUNER/Plugin: Using (?:tuner plugin )?(\S+)(?: \(v(\d+)\))?")
+# Up to 2.23 the line has numbers and no channels, and before that version no collective.
+_OLD_CHOICE = re.compile(r"(?:(\w+): )?(\d{1,18}) Bytes -> Algo (\d) proto (\d) time")
+_ENGINE = re.compile(r"(\w+) \[([\w ]+)\]: (\d{1,18}) Bytes -> (?:.* nchannels (\d{1,9}))?")
+_CALL = re.compile(
+    r"(\w+): opCount \w+ .*count (\d{1,13}) datatype (\d{1,3}) .*comm (\S+) \[nranks=(\d{1,6})\]"
+)
+_CONNECTION = re.compile(
+    r"(?:Channel|Ring|CollNet) [\d/]+ : (\d+)\S*(?: -> (\d+)\S*)?(?: \[\w+\])? via (\w+)/(.*)"
+)
 _NAMES = {name.replace("_", ""): name for name in (*TUNABLE, *ALGORITHMS)}
 
 
@@ -21,6 +30,57 @@ class Choice:
     algorithm: str
     protocol: str
     channels: int
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A choice as any version logs it."""
+
+    name: str | None  # NCCL's own, such as AllReduce.
+    logged_bytes: int
+    per_rank: bool  # Whether a collective that is shared out is logged by one rank's share.
+    algorithm: str
+    protocol: str | None
+    channels: int | None
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    count: int  # Elements; of one rank's share, where the collective is shared out.
+    datatype: int
+    communicator: str
+    ranks: int
+
+
+def decision(message: str) -> Decision | None:
+    """The choice in the text that follows "NCCL INFO", if there is one. Likewise below."""
+    if match := _CHOICE.match(message):
+        name, size, algorithm, protocol, low, high = match.groups()
+        channels = int(high) - int(low) + 1
+        return Decision(name, int(size), True, _ours(algorithm), protocol.lower(), channels)
+    if match := _OLD_CHOICE.match(message):
+        algorithm = dict(enumerate(ALGORITHMS)).get(int(match[3]), match[3])
+        protocol = dict(enumerate(PROTOCOLS)).get(int(match[4]), match[4])
+        return Decision(match[1], int(match[2]), False, algorithm, protocol, None)
+    if match := _ENGINE.match(message):
+        engine = match[2].lower().replace(" ", "_")
+        return Decision(match[1], int(match[3]), True, engine, None, int(match[4] or 0) or None)
+    return None
+
+
+def call(message: str) -> Call | None:
+    match = _CALL.match(message)
+    return match and Call(match[1], int(match[2]), int(match[3]), match[4], int(match[5]))
+
+
+def connection(message: str) -> tuple[str, str, str | None] | None:
+    """The transport, such as P2P/CUMEM or NET/IB/GDRDMA, and the ranks that it joins."""
+    if (match := _CONNECTION.match(message)) is None:
+        return None
+    kind, *details = match[4].strip().split("/")
+    direct = ["GDRDMA"] if any(detail.startswith("GDRDMA") for detail in details) else []
+    return "/".join([match[3], kind, *direct]), match[1], match[2]
 
 
 def choices(text: str) -> list[Choice]:

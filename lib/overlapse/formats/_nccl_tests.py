@@ -148,7 +148,7 @@ class _Stream:
 def runs(text: str) -> list[Run]:
     text = _console.plain(text).replace("|", " ").replace("\\#", "#")
     pieces = list(_console.pieces(text))
-    hosts = _hosts([piece for _, piece in pieces])
+    hosts = _console.hosts(piece for _, piece in pieces)
     drafts: list[_Draft] = []
     streams: dict[int | None, _Stream] = {}
     for process, line in pieces:
@@ -175,17 +175,6 @@ def _overhear(run: Run, line: str, message: str, version: re.Match[str] | None) 
         run.hint = words.collective_named(name) or run.hint
     if not run.failure and (failure := _FAILURE.search(line)):
         run.failure = failure[1] or failure[2]
-
-
-def _hosts(lines: list[str]) -> list[str]:
-    """Host names, longest first. A debug line joins its host to the figure before it."""
-    found = set()
-    for line in lines:
-        if "Pid" in line and (device := _DEVICE.search(line)):
-            found.add(device[3].partition(".")[0])
-        elif start := re.match(r"([\w.-]+):\d+:\d+ ", line):
-            found.add(start[1])
-    return sorted(found, key=len, reverse=True)
 
 
 def _without_host(text: str, hosts: list[str]) -> str:

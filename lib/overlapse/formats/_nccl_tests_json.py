@@ -50,7 +50,7 @@ def _run(text: str) -> Run:
         run.name = words.collective_named(arguments[0].rpartition("/")[2])
     if code := next(_value(text, "nccl_version"), None):
         run.nccl = nccl_version(int(code))
-    config = next(_value(text, "config"), {})
+    config: dict[str, Any] = next(_value(text, "config"), {})
     if devices := config.get("devices"):
         # There is an entry for each process, however many GPUs it drives.
         group = [device for device in devices if device.get("group") == devices[0].get("group")]

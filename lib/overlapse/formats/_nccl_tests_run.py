@@ -7,9 +7,8 @@ from typing import Any
 
 from overlapse._collectives import bus_factor
 from overlapse.formats import _measurements as words
-from overlapse.formats._measurements import COLLECTIVES, NoResultError, Reading
+from overlapse.formats._measurements import COLLECTIVES, SHARED_OUT, NoResultError, Reading
 
-_SHARED_OUT = {"all_gather", "reduce_scatter", "scatter", "gather", "all_to_all"}
 _REDUCING = {"all_reduce", "reduce_scatter", "reduce"}
 _ROOTED = {"broadcast", "reduce", "scatter", "gather"}
 _UNCHECKED_IN_PLACE = {"all_to_all", "send_recv"}
@@ -98,14 +97,15 @@ def _candidates(run: Run) -> list[str]:
     else:
         clues.append({*COLLECTIVES} - _REDUCING)
     if share and (share > 1 or run.ranks != 1):
-        clues.append(_SHARED_OUT if share > 1 else {*COLLECTIVES} - _SHARED_OUT)
+        clues.append(SHARED_OUT if share > 1 else {*COLLECTIVES} - SHARED_OUT)
     if run.columns and not every_column and last.redop is None:
         # Of the collectives that reduce nothing, only all-to-all had a (blank) redop column.
         clues.append({"all_to_all"} if "redop" in run.columns else {*COLLECTIVES} - {"all_to_all"})
-    if any(timing.checked for timing in run.timings):
-        if in_place := [timing.checked for timing in run.timings if timing.in_place]:
-            unchecked = _UNCHECKED_IN_PLACE
-            clues.append({*COLLECTIVES} - unchecked if any(in_place) else unchecked)
+    checks = {(timing.in_place, timing.checked) for timing in run.timings}
+    if (True, True) in checks and every_column:
+        clues.append({*COLLECTIVES} - _UNCHECKED_IN_PLACE)
+    elif {(False, True), (True, False)} <= checks:
+        clues.append(_UNCHECKED_IN_PLACE)
     if run.ranks:
         clues.append({name for name in COLLECTIVES if _fits(run, bus_factor(name, run.ranks))})
     elif not _fits(run, 1):
@@ -137,7 +137,7 @@ def _narrowed(
 
 def _ranks(run: Run, fitting: list[str]) -> int | None:
     """The rows outrank the list of devices, which people shorten when they paste it."""
-    if (share := _share(run)) and set(fitting) <= _SHARED_OUT:
+    if (share := _share(run)) and set(fitting) <= SHARED_OUT:
         return share
     if fitting != ["all_reduce"] or (run.ranks and _fits(run, bus_factor(fitting[0], run.ranks))):
         return run.ranks

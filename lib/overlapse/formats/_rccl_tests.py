@@ -53,25 +53,19 @@ def read(text: str) -> Reading:
 
 
 def _row(record: dict[str, Any]) -> dict[str, Any]:
-    # What rccl-tests calls a rank is a process, and its size is what one GPU receives.
+    # What rccl-tests calls a rank is a process.
     ranks = int(record["ranks"]) * int(record.get("gpusPerRank", 1))
-    size, time_us, algbw = int(record["size"]), float(record["time"]), float(record["algBw"])
     collective = words.collective_named(record["name"]) or record["name"].lower()
-    moved = algbw * time_us * 1e3
-    if collective in ("reduce_scatter", "scatter") and abs(moved - size * ranks) < abs(
-        moved - size
-    ):
-        size *= ranks
     wrong = record.get("wrong")
     return {
         "collective": collective,
         "ranks": ranks,
         "nodes": int(record["nodes"]),
         "dtype": words.dtype_named(record["type"]),
-        "size_bytes": size,
+        "size_bytes": int(record["size"]),
         "in_place": bool(int(record["inPlace"])),
-        "time_us": time_us,
-        "algbw_gb_s": algbw,
+        "time_us": float(record["time"]),
+        "algbw_gb_s": float(record["algBw"]),
         "busbw_gb_s": float(record["busBw"]),
         "wrong": None if wrong in (None, "N/A") else int(float(wrong)),
         "redop": record.get("redop") if "reduce" in collective else None,

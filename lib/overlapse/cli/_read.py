@@ -1,0 +1,57 @@
+"""`read`."""
+
+import argparse
+import os
+import sys
+
+from overlapse.cli._commands import Commands
+
+
+def _read(arguments: argparse.Namespace) -> int:
+    from overlapse.formats._benchmarks import Found, nothing_read, survey
+    from overlapse.formats._listing import benchmark_listing, log_listing
+    from overlapse.formats._nccl_log import read_nccl_log
+
+    if arguments.log:
+        table, notes, logs = Found(None, [], arguments.files)
+    else:
+        table, notes, logs = survey(arguments.files, arguments.collective)
+    if table is None and not logs:
+        raise nothing_read(notes)
+    if not arguments.csv:
+        listings = [] if table is None else [benchmark_listing(table)]
+        text = "\n\n".join(listings + ([log_listing(read_nccl_log(logs))] if logs else [])) + "\n"
+    elif table is None:
+        text = read_nccl_log(logs).calls.to_csv(index=False)
+    else:
+        text = table.to_csv(index=False, float_format="%.10g")
+        notes += [f"{path} is left out: it is an NCCL_DEBUG log; use --log" for path in logs]
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:  # As under `| head`. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for note in notes:
+        print(f"overlapse: {note}", file=sys.stderr)
+    return 0
+
+
+def add(command: Commands) -> None:
+    read = command(
+        _read,
+        "show benchmark output as one table, or what an NCCL_DEBUG log says",
+        "overlapse read slurm-*.out runs/full --csv > all.csv",
+    )
+    read.add_argument(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="output of nccl-tests or rccl-tests, a CSV of samples, an NCCL_DEBUG log, "
+        "a run folder, or a folder of any of these",
+    )
+    read.add_argument("--csv", action="store_true", help="print only CSV")
+    read.add_argument(
+        "--collective", metavar="C", help="the collective, for rows that could be of several"
+    )
+    read.add_argument(
+        "--log", action="store_true", help="show the NCCL_DEBUG lines, even of a benchmark's output"
+    )
