@@ -14,7 +14,7 @@ from overlapse._files import read_text, write_whole
 from overlapse._machine import Machine
 from overlapse._runs import Run
 from overlapse._version import __version__
-from overlapse.report._sections import SECTION_FILE
+from overlapse.report._sections import SECTION_FILE, Section
 
 _ORDER = ("tune", "tuner", "evaluation", "iteration-proxy", "contention", "baseline")
 _LABELS = {
@@ -65,10 +65,11 @@ def summary(run: Run) -> str:
     return "\n".join(f"{label:{width}}  {text}" for label, text in lines.items())
 
 
-def _table(path: Path) -> str:
-    table = pd.read_csv(path).drop(columns="hardware").dropna(axis="columns", how="all")
+def _table(table: pd.DataFrame) -> str:
+    table = table.dropna(axis="columns", how="all").rename_axis(columns=None)
+    table = table.astype({name: float for name in table if table[name].dtype == "Int64"})
     if "size_bytes" in table:
-        table["size_bytes"] = table["size_bytes"].map(format_size)
+        table["size_bytes"] = table["size_bytes"].map(format_size, na_action="ignore")
     return table.rename(columns={"size_bytes": "size"}).to_html(
         index=False,
         border=0,
@@ -87,20 +88,49 @@ def write_report(run: Run) -> Path:
             for name, title in section["figures"].items()
         }
         section["tables"] = {
-            name: _table(folder / f"{name}.csv") for name in section["tables"] if name != "samples"
+            name: _table(pd.read_csv(folder / f"{name}.csv").drop(columns="hardware"))
+            for name in section["tables"]
+            if name != "samples"
         }
         limits += Machine.from_json(section["entry"]["machine"]).limits
-    template = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True
-    ).from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
     drawn = {section["name"] for section in sections}
-    text = template.render(
+    text = _render(
         name=run.path.name,
         answer=answer(run),
         sections=sections,
         limits=list(dict.fromkeys(limits)),
         unfinished=[name for name in run.parts() if name not in drawn],
-        version=__version__,
     )
     write_whole(run.report_file, text)
     return run.report_file
+
+
+def page(
+    name: str,
+    section: Section,
+    pngs: dict[str, bytes],
+    hardware: str,
+    notes: list[str],
+    details: dict[str, str],
+) -> str:
+    """A report of one section that belongs to no run. The keys of its answer are the labels."""
+    images = {
+        figure.get_label(): base64.b64encode(pngs[key]).decode()
+        for key, figure in section.figures.items()
+    }
+    shown = {
+        "name": "results",
+        "images": images,
+        "tables": {key: _table(table) for key, table in section.tables.items() if len(table)},
+        "entry": {"hardware": hardware, "parameters": details},
+    }
+    return _render(
+        name=name, answer=section.answer, sections=[vars(section) | shown], limits=notes, alone=True
+    )
+
+
+def _render(**values: Any) -> str:
+    template = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True
+    ).from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
+    return template.render(version=__version__, **values)

@@ -1,0 +1,80 @@
+"""`trace`."""
+
+import argparse
+import re
+import sys
+
+from overlapse.cli._commands import Commands
+
+_SHOWN_ROWS = 12
+_SHOWN = (
+    *("collective", "dtype", "ranks", "size_bytes", "count"),
+    *("total_us", "mean_time_us", "mean_busbw_gb_s"),
+)
+
+
+def _plain(text: str) -> str:
+    """Text from a file must not steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
+def _trace(arguments: argparse.Namespace) -> int:
+    from overlapse.study._trace_analysis import TraceAnalysis, fewer
+    from overlapse.traces._folder import Folder
+
+    if arguments.out is not None:
+        Folder(arguments.out, arguments.overwrite)  # Refuse before the long part.
+    analysis = TraceAnalysis(
+        arguments.paths, baseline=arguments.baseline, all_ranks=arguments.all_ranks
+    )
+    saved = analysis.save(arguments.out, report=arguments.report, overwrite=arguments.overwrite)
+    for problem in fewer(analysis.problems()):
+        print(_plain(f"overlapse: warning: {problem}"), file=sys.stderr)
+
+    lines, summary = [repr(analysis), ""], analysis.table("summary")
+    if len(summary):
+        columns = [*_SHOWN, *["format"] * (summary["format"].nunique() > 1)]
+        shown = summary.groupby("format").head(_SHOWN_ROWS)[columns]
+        lines += [
+            shown.astype({"ranks": float, "size_bytes": float}).to_string(
+                index=False,
+                na_rep="",
+                float_format=lambda v: f"{v:.0f}" if v >= 1000 or v.is_integer() else f"{v:.4g}",
+            ),
+            *[f"and {len(summary) - len(shown):,} more in summary.csv"]
+            * (len(summary) > len(shown)),
+            "",
+        ]
+    lines += [*analysis.findings(), "", f"{'Report' if arguments.report else 'Tables'}: {saved}"]
+    print(_plain("\n".join(lines)))
+    return 0
+
+
+def add(command: Commands) -> None:
+    trace = command(
+        _trace,
+        "analyse a job's traces: cost, overlap and stragglers",
+        "overlapse trace profiles/ --baseline runs/idle --out analysis",
+    )
+    trace.add_argument(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="files, folders or patterns: PyTorch, NCCL Inspector or example-profiler traces",
+    )
+    trace.add_argument("--out", metavar="DIR", help="default: new, under ./runs")
+    trace.add_argument(
+        "--baseline",
+        action="append",
+        metavar="PATH",
+        help="a run folder or nccl-tests output from idle GPUs; may be repeated",
+    )
+    trace.add_argument(
+        "--all-ranks",
+        action="store_true",
+        help="no rank's file is missing, so count the groups whose size the files do not give",
+    )
+    trace.add_argument(
+        "--no-report", dest="report", action="store_false", help="only tables and the timeline"
+    )
+    trace.add_argument("--overwrite", action="store_true", help="replace an analysis in DIR")

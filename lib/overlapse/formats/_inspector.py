@@ -1,0 +1,167 @@
+"""NCCL Inspector's logs, plain or verbose: a JSON object for each call, one to a line."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from overlapse.formats._calls import (
+    CALL,
+    CallKind,
+    Count,
+    Rank,
+    Trace,
+    collective_of,
+    damage_note,
+    role_of,
+    with_nccl_size,
+)
+from overlapse.formats._json_array import FAULTS, mend
+from overlapse.formats._stream import Unreadable, check_length
+
+_Time = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
+
+
+class _Header(msgspec.Struct, frozen=True, gc=False):
+    id: str
+    rank: Rank
+    n_ranks: Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+
+
+class _Metadata(msgspec.Struct, frozen=True, gc=False):
+    hostname: str = ""
+    pid: int | None = None
+
+
+class _Channel(msgspec.Struct, gc=False):
+    kernel_stop_ts: _Time = 0
+
+
+class _Times(msgspec.Struct, gc=False):
+    kernel_events: list[_Channel] = []
+
+
+def _spelling(prefix: str) -> dict[str, str]:
+    fields = ("sn", "msg_size_bytes", "exec_time_us", "timing_source", "peer")
+    return {"name": prefix} | {field: f"{prefix}_{field}" for field in fields}
+
+
+class _Collective(msgspec.Struct, gc=False, rename=_spelling("coll")):
+    name: str
+    sn: Count
+    msg_size_bytes: Count
+    exec_time_us: _Time
+    timing_source: str = ""
+    peer: Rank | None = None
+    event_trace_ts: _Times | None = None
+
+
+class _Transfer(_Collective, gc=False, rename=_spelling("p2p")):
+    # Declared again, since an inherited field keeps its spelling.
+    name: str
+    sn: Count
+    msg_size_bytes: Count
+    exec_time_us: _Time
+    timing_source: str = ""
+    peer: Rank | None = None
+
+
+class _Record(msgspec.Struct, gc=False):
+    header: _Header
+    metadata: _Metadata = _Metadata()
+    coll_perf: _Collective | None = None
+    p2p_perf: _Transfer | None = None
+
+
+_DECODER = msgspec.json.Decoder(_Record)
+_Key = tuple[_Header, _Metadata, str, int, int | None, str]
+
+
+def read_inspector(path: Path, blocks: Iterator[bytes]) -> Trace:
+    keys: dict[_Key, int] = {}
+    parts, faults = [], list[str]()
+    for records in _records(blocks, faults):
+        rows = []
+        for record in records:
+            if (call := record.coll_perf or record.p2p_perf) is None:
+                faults.append("it has neither coll_perf nor p2p_perf")
+                continue
+            key = (
+                record.header,
+                record.metadata,
+                call.name,
+                call.msg_size_bytes,
+                call.peer,
+                call.timing_source,
+            )
+            if (kind := keys.get(key)) is None:
+                kind = keys[key] = len(keys)
+            start_us = _start_us(call) if call.event_trace_ts else math.nan
+            rows.append((kind, call.sn, start_us, call.exec_time_us, math.nan))
+        parts.append(np.array(rows, CALL))
+    if not keys:
+        raise Unreadable(f"has no whole Inspector record ({faults[0] if faults else 'empty'})")
+    calls = np.concatenate(parts)
+    notes = damage_note(path, len(faults), "record", faults[0] if faults else "")
+    enqueue_only = np.array([key[-1] == "collective_cpu" for key in keys])[calls["kind"]]
+    if enqueue_only.any():
+        calls["time_us"][enqueue_only] = math.nan
+        notes.append(
+            f"{path}: {enqueue_only.sum():,} calls were timed only while being enqueued "
+            "(collective_cpu), so their time is left empty."
+        )
+    kinds = [_kind(path, *key[:-1]) for key in keys]
+    return Trace(path=path, format="inspector", call_kinds=kinds, calls=calls, notes=notes)
+
+
+def _start_us(call: _Collective) -> float:
+    """The host notices a kernel's start late, so count back from when it saw the end."""
+    channels = call.event_trace_ts.kernel_events if call.event_trace_ts else []
+    end_us = max([channel.kernel_stop_ts for channel in channels], default=0)
+    return end_us - call.exec_time_us if end_us else math.nan
+
+
+def _kind(
+    path: Path, header: _Header, metadata: _Metadata, name: str, part_bytes: int, peer: int | None
+) -> CallKind:
+    kind = CallKind(
+        process=str(path) if metadata.pid is None else f"{metadata.hostname} pid {metadata.pid}",
+        collective=collective_of(name) or name,
+        name=name,
+        group=header.id,
+        group_rank=header.rank,
+        ranks=header.n_ranks,
+        role=role_of(name),
+        peer=peer,
+    )
+    return with_nccl_size(kind, part_bytes)
+
+
+def _records(blocks: Iterator[bytes], faults: list[str]) -> Iterator[list[_Record]]:
+    """Records start a line. That also holds after a tool such as jq has indented them."""
+    text = b""
+    for block in blocks:
+        text += block
+        check_length(text)
+        if (cut := text.rfind(b"\n{", -len(block) - 1)) > 0:
+            yield _decode(text[:cut], faults)
+            text = text[cut:]
+    yield _decode(text, faults)
+
+
+def _decode(text: bytes, faults: list[str]) -> list[_Record]:
+    try:
+        return _DECODER.decode_lines(text)
+    except FAULTS:
+        records = []
+    for line in re.split(rb"[\r\n](?=\{)", text):
+        try:
+            records += _DECODER.decode_lines(mend(line))
+        except FAULTS as error:
+            cut_short = "truncated" in str(error)
+            faults.append("the log is truncated" if cut_short else str(error)[:200])
+    return records

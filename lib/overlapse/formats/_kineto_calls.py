@@ -1,0 +1,262 @@
+"""What call an NCCL kernel of a PyTorch trace served: from its own args, or else the host's."""
+
+import bisect
+import math
+import re
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import field
+from numpy.typing import NDArray
+
+from overlapse.formats._calls import (
+    CALL,
+    CallKind,
+    Count,
+    KernelKind,
+    Rank,
+    collective_of,
+    dtype_of,
+    role_of,
+)
+from overlapse.formats._json_array import FAULTS
+
+_SAME_CALL_US = 50  # NCCL runs a long group as several kernels, one right after the other.
+_Signed = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]  # PyTorch writes -1 for "none".
+_Listed = str | tuple[int, ...]
+
+
+class Group(msgspec.Struct):
+    pg_name: str | int = ""
+    pg_size: Rank | None = None
+    ranks: list[int] | str | None = None
+
+
+class HostOperation(NamedTuple):
+    start_us: float
+    end_us: float
+    name: str
+    args: msgspec.Raw
+
+
+class _Description(msgspec.Struct, frozen=True, gc=False):
+    name: str = field(default="", name="Collective name")
+    inputs: Count | None = field(default=None, name="In msg nelems")
+    outputs: Count | None = field(default=None, name="Out msg nelems")
+    ranks: _Signed | None = field(default=None, name="Group size")
+    dtype: str = ""
+    input_splits: _Listed = field(default="", name="In split size")
+    output_splits: _Listed = field(default="", name="Out split size")
+    group: str | int | None = field(default=None, name="Process Group Name")
+    group_id: str | int | None = field(default=None, name="Process Group ID")
+    members: _Listed = field(default="", name="Process Group Ranks")
+    source: _Signed | None = field(default=None, name="Src Rank")
+    destination: _Signed | None = field(default=None, name="Dst Rank")
+
+
+class _Numbers(msgspec.Struct, gc=False):
+    sequence: _Signed = field(default=-1, name="Seq")
+    external_id: float = field(default=math.nan, name="External id")
+
+
+class _Shapes(msgspec.Struct, gc=False):
+    dims: list[Any] = field(default=[], name="Input Dims")
+    types: list[str] = field(default=[], name="Input type")
+
+
+_DESCRIPTION = msgspec.json.Decoder(_Description, strict=False)
+_NUMBERS = msgspec.json.Decoder(_Numbers, strict=False)
+_SHAPES = msgspec.json.Decoder(_Shapes)
+
+
+class Calls:
+    def __init__(self) -> None:
+        self.host: dict[int, list[HostOperation]] = {}  # By thread.
+        self.damaged, self.first_fault = 0, ""
+        self._descriptions: dict[_Description, int] = {}
+        self._rows: list[tuple[int, int, float, int]] = []
+
+    def add(self, args: msgspec.Raw, correlation: int) -> None:
+        """Take the args of the next NCCL kernel."""
+        try:
+            description, numbers = _DESCRIPTION.decode(args), _NUMBERS.decode(args)
+        except FAULTS as error:
+            self.damaged += 1
+            self.first_fault = self.first_fault or str(error)
+            description, numbers = _Description(), _Numbers()
+        self._rows.append(
+            (self._place(description), numbers.sequence, numbers.external_id, correlation)
+        )
+
+    def _place(self, description: _Description) -> int:
+        return self._descriptions.setdefault(description, len(self._descriptions))
+
+    def finish(
+        self,
+        process: str,
+        rank: int | None,
+        groups: list[Group],
+        group_count: int | None,
+        kernel_kinds: list[KernelKind],
+        kernels: NDArray[np.void],
+        threads: NDArray[np.int32],
+    ) -> tuple[list[CallKind], NDArray[np.void], NDArray[np.float64]]:
+        """The kinds, the calls in order of their start, and their external ids."""
+        described = [bool(description.name) for description in self._descriptions]
+        bare = [n for n, row in enumerate(self._rows) if not described[row[0]]]
+        recovered = self._recover(bare, kernels, threads) if bare else {}
+
+        keys: dict[tuple[int, int], int] = {}
+        calls: list[tuple[int, int, float, float, float]] = []
+        external_ids: list[float] = []
+        last: tuple[int, int, float, int] = (-1, -1, math.nan, -1)
+        order = np.argsort(kernels["start_us"], kind="stable")
+        for n, (kernel, start_us, time_us, launch_us) in zip(
+            order.tolist(), kernels[order].tolist(), strict=True
+        ):
+            place, sequence, external_id, correlation = row = self._rows[n]
+            if (
+                external_id == last[2] > 0
+                and row[:2] == last[:2]
+                and described[place]
+                and correlation != last[3]
+                and 0 <= start_us - calls[-1][2] - calls[-1][3] < _SAME_CALL_US
+            ):
+                calls[-1] = (*calls[-1][:3], start_us + time_us - calls[-1][2], calls[-1][4])
+                continue
+            last = row
+            for one in recovered.get(n) or (place,):
+                kind = keys.setdefault((one, kernel), len(keys))
+                calls.append((kind, sequence, start_us, time_us, launch_us))
+                external_ids.append(external_id)
+
+        descriptions = list(self._descriptions)
+        named = {str(group.pg_name): group for group in groups}
+        only = next(iter(named), "") if group_count == len(named) == 1 else ""
+        kinds = [
+            _kind(process, rank, descriptions[place], kernel_kinds[kernel], named, only)
+            for place, kernel in keys
+        ]
+        table = np.array(calls, CALL)
+        transfers = np.array([kind.collective == "send_recv" for kind in kinds], bool)
+        table["sequence"][transfers[table["kind"]]] = -1  # Each rank counts these for itself.
+        return kinds, table, np.array(external_ids)
+
+    def _recover(
+        self, bare: list[int], kernels: NDArray[np.void], threads: NDArray[np.int32]
+    ) -> dict[int, list[int]]:
+        """Descriptions for kernels that have none, from what their thread did at the launch."""
+        recovered = {}
+        for thread, operations in self.host.items():
+            operations.sort(key=lambda operation: (operation.start_us, -operation.end_us))
+            starts = [operation.start_us for operation in operations]
+            launches = np.sort(kernels["launch_us"][threads == thread]).tolist()
+            for n in np.array(bare)[threads[bare] == thread].tolist():
+                launch_us = float(kernels["launch_us"][n])
+                earlier = bisect.bisect_left(launches, launch_us)
+                first = bisect.bisect_right(starts, launches[earlier - 1]) if earlier else 0
+                end = bisect.bisect_right(starts, launch_us)
+                around = [o for o in operations[max(0, end - 8) : end] if o.end_us >= launch_us]
+                found = _from_host(around, operations[first:end])
+                recovered[n] = [self._place(description) for description in found]
+        return recovered
+
+
+def _decoded(decoder: "msgspec.json.Decoder[Any]", operation: HostOperation) -> Any:
+    try:
+        return decoder.decode(operation.args)
+    except FAULTS:
+        return decoder.type()
+
+
+def _from_host(around: list[HostOperation], since: list[HostOperation]) -> list[_Description]:
+    """From the operations around a launch, or those since the thread's previous NCCL launch."""
+
+    def descriptions(operations: list[HostOperation]) -> list[_Description]:
+        found = [_decoded(_DESCRIPTION, o) for o in operations if o.name == "record_param_comms"]
+        return [description for description in found if collective_of(description.name)]
+
+    if enclosing := descriptions(around):
+        return enclosing[-1:]
+    annotations = [o for o in around if o.name.startswith("nccl:") and collective_of(o.name)]
+    if annotations:
+        return [_from_annotation(annotations[-1], around)]
+    # A coalesced group is launched when it ends, after its calls have returned.
+    batch = descriptions(since)
+    if all(role_of(description.name) for description in batch):
+        return batch
+    if len({(d.name, d.dtype, d.group, d.group_id) for d in batch}) > 1 or not any(
+        operation.name == "nccl:coalesced" for operation in around
+    ):
+        return []
+    inputs, outputs = (sum(getattr(d, side) or 0 for d in batch) for side in ("inputs", "outputs"))
+    return [msgspec.structs.replace(batch[0], inputs=inputs or None, outputs=outputs or None)]
+
+
+def _from_annotation(annotation: HostOperation, around: list[HostOperation]) -> _Description:
+    shapes = _decoded(_SHAPES, annotation)
+    name = annotation.name.removeprefix("nccl:").split(" ")[0]
+    dtype = shapes.types[0] if len(set(shapes.types)) == 1 else ""
+    inputs, outputs, ranks = _elements(shapes.dims), None, None
+    for operation in around:
+        if operation.name.startswith("c10d::_allgather_base_"):
+            outputs = _elements(_decoded(_SHAPES, operation).dims[:1])
+            ranks = outputs // inputs if inputs and outputs and not outputs % inputs else None
+    return _Description(name=name, inputs=inputs, outputs=outputs, ranks=ranks, dtype=dtype)
+
+
+def _elements(dims: list[Any]) -> int | None:
+    sound = all(
+        type(shape) is list and all(type(size) is int and size >= 0 for size in shape)
+        for shape in dims
+    )
+    total = sum(map(math.prod, dims)) if sound and dims else None
+    return total if total is not None and total <= 2**53 else None
+
+
+def _kind(
+    process: str,
+    rank: int | None,
+    given: _Description,
+    kernel: KernelKind,
+    groups: dict[str, Group],
+    only_group: str,
+) -> CallKind:
+    # A kernel named SendRecv also runs all-to-all, and in some builds every collective.
+    from_kernel = re.search(r"Kernel_(?!SendRecv)([A-Za-z]+)", kernel.name)
+    name = given.name or (from_kernel[1] if from_kernel else "")
+    group = next((str(g) for g in (given.group, given.group_id) if g is not None), only_group)
+    known = groups.get(group, Group())
+    members = _text(given.members)
+    if (not members or "..." in members) and isinstance(known.ranks, list) and known.ranks:
+        members = str(known.ranks)
+    ranks = given.ranks if given.ranks and given.ranks > 0 else known.pg_size or None
+    role = role_of(given.name)
+    peer = {"send": given.destination, "recv": given.source}.get(role)
+    if role and peer is None and ranks == 2:
+        others = [int(other) for other in re.findall(r"\d{1,8}", members) if int(other) != rank]
+        peer = others[0] if len(others) == 1 else None
+    dtype, size = dtype_of(given.dtype)
+    return CallKind(
+        process=process,
+        collective=collective_of(name) or given.name or "unknown",
+        name=name,
+        group=group,
+        ranks=ranks,
+        members=members,
+        dtype=dtype,
+        dtype_name=given.dtype,
+        input_bytes=None if size is None or given.inputs is None else size * given.inputs,
+        output_bytes=None if size is None or given.outputs is None else size * given.outputs,
+        role=role,
+        peer=peer if peer is not None and peer >= 0 else None,
+        input_splits=_text(given.input_splits),
+        output_splits=_text(given.output_splits),
+        stream=kernel.stream,
+    )
+
+
+def _text(listed: _Listed) -> str:
+    text = listed if isinstance(listed, str) else str(list(listed))
+    return "" if text == "[]" else text

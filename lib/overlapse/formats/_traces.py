@@ -1,0 +1,95 @@
+"""Finding trace files, and telling their formats apart by content."""
+
+import contextlib
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from overlapse._errors import OverlapseError
+from overlapse.formats._calls import Trace
+from overlapse.formats._example_profiler import read_example_profiler
+from overlapse.formats._inspector import read_inspector
+from overlapse.formats._kineto import read_kineto
+from overlapse.formats._stream import BLOCK_BYTES, Unreadable, blocks
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+RESULTS_MARK = "trace-analysis.json"  # A folder with this file holds results, and no traces.
+_SNIFFED_BYTES = 2**16
+_INSPECTOR = re.compile(rb'"(?:coll|p2p)_perf"\s*:|"inspector_output_format_version"\s*:')
+_OTHERS = {
+    rb"\APK\x03\x04": "is a zip archive: unpack it first",
+    rb"\A[\s\S]{257}ustar": "is a tar archive: unpack it first",
+    rb"\A(?:\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d)": "is compressed, and not by gzip: unpack it first",
+    rb"\A\x80[\x02-\x05]": "is a pickle, such as a flight recorder's dump, and no trace",
+    rb"\Aversion https://git-lfs": "is a Git LFS pointer: fetch its content with git lfs pull",
+    rb"out-of-place": "is nccl-tests output, and no trace: give it as the baseline",
+    rb" NCCL (?:INFO|WARN) ": "is an NCCL_DEBUG log, which has no timings",
+}
+
+
+def read_trace(path: Path, block_bytes: int = BLOCK_BYTES) -> Trace:
+    with contextlib.closing(blocks(path, block_bytes)) as rest:
+        seen: list[bytes] = []
+        size = 0
+        while size < _SNIFFED_BYTES and (block := next(rest, b"")):
+            if block := block if seen else block.lstrip():
+                seen.append(block)
+                size += len(block)
+        head = b"".join(seen)[:_SNIFFED_BYTES]
+        if not head:
+            raise Unreadable("is empty")
+        if head.startswith(b"[") and re.match(rb"\[\s*(?:[{\]]|\Z)", head):
+            return read_example_profiler(path, seen[0][1:], itertools.chain(seen[1:], rest))
+        if _INSPECTOR.search(head) and b'"traceEvents"' not in head and b"\0" not in head:
+            return read_inspector(path, itertools.chain(seen, rest))
+        if head.startswith(b"{"):
+            return read_kineto(path, itertools.chain(seen, rest))
+    for pattern, cause in _OTHERS.items():
+        if re.search(pattern, head):
+            raise Unreadable(cause)
+    raise Unreadable("is no trace of PyTorch, NCCL Inspector or NCCL's example profiler")
+
+
+def read_traces(paths: Paths) -> tuple[list[Trace], list[str]]:
+    """The traces, and a sentence for each path that gave none. No trace at all is an error."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    traces, skipped, seen = [], [], set()
+    for text in map(os.fspath, given):
+        files = list(_files(text))
+        if not files:
+            cause = "holds no file" if os.path.isdir(text) else "does not exist"
+            skipped.append(f"{text} {cause}.")
+        for path in files:
+            if (real := os.path.realpath(path)) not in seen:
+                seen.add(real)
+                try:
+                    traces.append(read_trace(path))
+                except Unreadable as error:
+                    skipped.append(f"{path} {error}.")
+    if not traces:
+        more = [f"and {len(skipped) - 20} more."] if len(skipped) > 20 else []
+        causes = [*skipped[:20], *more] or ["no path was given."]
+        raise OverlapseError("\n  ".join(["no trace could be read:", *causes]))
+    return traces, skipped
+
+
+def _files(text: str) -> Iterator[Path]:
+    text = os.path.expanduser(text)
+    for match in [text] if os.path.lexists(text) else sorted(glob.glob(text, recursive=True)):
+        if not os.path.isdir(match):
+            yield Path(match)
+            continue
+        for folder, folders, names in os.walk(match):
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            if RESULTS_MARK in names:
+                names = [name for name in names if not _is_result(name)]
+            found = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+            yield from (path for path in found if path.is_file())
+
+
+def _is_result(name: str) -> bool:
+    return name in (RESULTS_MARK, "timeline.json.gz") or name.endswith((".csv", ".png", ".html"))

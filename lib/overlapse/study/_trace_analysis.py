@@ -1,0 +1,210 @@
+"""The traces of a job as tables, figures, findings and a saved report."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from overlapse._errors import OverlapseError
+from overlapse.formats._traces import RESULTS_MARK, Paths, read_traces
+from overlapse.report._sentences import Sentences
+from overlapse.traces import _findings
+from overlapse.traces._baseline import against_idle
+from overlapse.traces._folder import FIGURES, REPORT, TABLES, TIMELINE, Folder, csv_pieces
+from overlapse.traces._job import FORMATS, jobs
+from overlapse.traces._overlap import no_slowdown
+from overlapse.traces._tables import Tables
+from overlapse.traces._timeline import has_timeline, timeline
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_NOTES = 12  # At the top of the report. The folder's manifest has them all.
+
+
+class TraceAnalysis:
+    """Calls matched across ranks, from PyTorch, NCCL Inspector or example-profiler traces.
+
+    `paths` names files, folders or patterns. `baseline` is a run folder or nccl-tests output from
+    idle GPUs. `all_ranks` vouches that no rank's file is missing, so that a group's size can be
+    counted where the files do not state it.
+
+    Tables: collectives, summary, ranks, slowdown, baseline, calls.
+    Figures: cost, bandwidth, overlap, slowdown, waiting, baseline, timeline.
+    """
+
+    SAMPLE = Path(__file__).parents[1] / "data" / "trace"  # Four ranks that shared one H200.
+
+    def __init__(
+        self, paths: Paths, *, baseline: Paths | None = None, all_ranks: bool = False
+    ) -> None:
+        self._benchmarks, self._baseline_notes = None, list[str]()
+        if baseline is not None:
+            from overlapse.formats._benchmarks import read_with_notes
+
+            self._benchmarks, self._baseline_notes = read_with_notes(baseline)
+        traces, self._skipped = read_traces(paths)
+        self._jobs = [Tables(job, all_ranks) for job in jobs(traces)]
+        # Findings and figures come from the richest format that saw a call.
+        self._main = next((t for t in self._jobs if len(t.job.calls)), self._jobs[0])
+
+    def __repr__(self) -> str:
+        return f"{len(self._main.collectives):,} calls in {self.hardware}"
+
+    @property
+    def hardware(self) -> str:
+        return self._main.job.hardware
+
+    def table(self, name: str) -> pd.DataFrame:
+        if name not in TABLES:
+            raise OverlapseError(f"unknown table {name!r}. There are: {', '.join(TABLES)}.")
+        if name in ("slowdown", "baseline"):
+            return (self._slowdown if name == "slowdown" else self._against_idle).copy()
+        parts: list[pd.DataFrame] = [getattr(tables, name) for tables in self._jobs]
+        return pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
+
+    def figures(self) -> list[str]:
+        """The names of the figures that these traces hold the data for."""
+        main = self._main
+        possible = {
+            "cost": main.summary["total_us"] > 0,
+            "bandwidth": main.collectives["busbw_gb_s"] > 0,
+            "overlap": main.ranks["overlap_pct"].notna(),
+            "slowdown": self._slowdown["slowdown"].notna(),
+            "waiting": main.ranks["caused_wait_us"] > 0,
+            "baseline": self._against_idle["idle_us"].notna(),
+            "timeline": (main.collectives["start_us"] + main.collectives["time_us"]).notna(),
+        }
+        return [name for name in FIGURES if possible[name].any()]
+
+    def figure(self, name: str) -> "Figure":
+        if name not in self.figures():
+            cause = "these traces hold no data for the" if name in FIGURES else "unknown"
+            there = ", ".join(self.figures()) or "none"
+            raise OverlapseError(f"{cause} figure {name!r}. There are: {there}.")
+        from overlapse.plots import _traces
+
+        main, hardware = self._main, self.hardware
+        makers: dict[str, Callable[[], Figure]] = {
+            "cost": lambda: _traces.cost(main.summary, hardware),
+            "bandwidth": lambda: _traces.bandwidth(main.collectives, hardware),
+            "overlap": lambda: _traces.overlap(main.ranks, hardware),
+            "slowdown": lambda: _traces.slowdown(self._slowdown, hardware),
+            "waiting": lambda: _traces.waiting(main.ranks, hardware),
+            "baseline": lambda: _traces.baseline(self._against_idle, hardware),
+            "timeline": lambda: _traces.timeline(
+                main.job, main.calls, main.ranks, main.matches.offsets_us, hardware
+            ),
+        }
+        return makers[name]()
+
+    def findings(self) -> list[str]:
+        first, *others = _findings.costliest(self._main.summary)
+        answers = [text for text in self._answers.values() if text != first]
+        return Sentences([first, *others, *(a for a in answers if not a.startswith("Unknown"))])
+
+    def problems(self) -> list[str]:
+        """Files that were left out, and what is missing from the others."""
+        notes = [*self._skipped, *self._baseline_notes]
+        for tables in self._jobs:
+            named = f"{FORMATS[tables.job.format]}: " * (len(self._jobs) > 1)
+            notes += [named + note for note in tables.notes()]
+        if len(self._jobs) > 1:
+            notes.append(
+                "The files have several formats, which the tables keep apart in their format "
+                f"column. Findings and figures are from {self.hardware}."
+            )
+        return Sentences(notes)
+
+    def limits(self) -> list[str]:
+        """The problems with these files, and the limits of the method."""
+        return Sentences([*self.problems(), *self._method_limits()])
+
+    def save(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        report: bool = True,
+        overwrite: bool = False,
+    ) -> Path:
+        """Write to a folder, by default a new one under ./runs. Return the report, or the folder.
+
+        Without the report there are no figures and no calls.csv, and plotting is never loaded.
+        """
+        if out is None:
+            from overlapse._runs import fresh_path
+
+            out = fresh_path()
+        folder = Folder(out, overwrite)
+        files = {str(t.path): t.format for tables in self._jobs for t in tables.job.traces}
+        problems = self.problems()
+        with folder.saving(files=files, findings=self.findings(), problems=problems):
+            for name in TABLES:
+                if name != "calls" or report:
+                    table = self.table(name)
+                    if len(table) or name in TABLES[:3]:
+                        folder.write(f"{name}.csv", csv_pieces(table))
+            if timed := [tables for tables in self._jobs if has_timeline(tables)]:
+                folder.write(TIMELINE, timeline(timed))
+            if report:
+                self._write_report(folder, files, problems)
+        return folder.path / REPORT if report else folder.path
+
+    @cached_property
+    def _slowdown(self) -> pd.DataFrame:
+        return self._main.overlap.slowdown() if self._main.overlap else no_slowdown()
+
+    @cached_property
+    def _against_idle(self) -> pd.DataFrame:
+        return against_idle(self._main.collectives, self._benchmarks)
+
+    @cached_property
+    def _answers(self) -> dict[str, str]:
+        main = self._main
+        answers = {
+            "Costliest": _findings.costliest(main.summary)[0],
+            "Overlap": _findings.overlap(main.ranks),
+        }
+        if main.overlap and len(main.collectives):
+            answers["Cost to compute"] = _findings.slowdown(self._slowdown)
+        answers["Waiting"] = _findings.straggler(main.ranks)
+        if self._benchmarks is not None:
+            answers["Against idle"] = _findings.idle_speed(self._against_idle)
+        return answers
+
+    def _method_limits(self) -> list[str]:
+        own = _findings.KERNEL_LIMITS if self._main.overlap else _findings.PLUGIN_LIMITS
+        idle = _findings.BASELINE_LIMITS if self._benchmarks is not None else ()
+        return [*_findings.LIMITS, *own, *idle]
+
+    def _write_report(self, folder: Folder, files: dict[str, str], problems: list[str]) -> None:
+        from overlapse.plots._style import png
+        from overlapse.report._html import page
+        from overlapse.report._sections import Section
+
+        section = Section(
+            title="Trace analysis",
+            question="Where does this job's communication time go?",
+            findings=_findings.costliest(self._main.summary),
+            limits=self._method_limits(),
+            answer={"Traces": self.hardware, **self._answers},
+            tables={name: self.table(name) for name in TABLES if name != "calls"},
+            figures={name: self.figure(name) for name in self.figures()},
+        )
+        images = {name: png(figure) for name, figure in section.figures.items()}
+        for name, image in images.items():
+            folder.write(f"{name}.png", [image])
+        text = page(folder.path.name, section, images, self.hardware, fewer(problems), files)
+        folder.write(REPORT, [text.encode(errors="backslashreplace")])
+
+
+def fewer(problems: list[str]) -> list[str]:
+    """Those about single files come first and can be many, so the middle is cut."""
+    if len(problems) <= _MOST_NOTES + 1:
+        return problems
+    half = _MOST_NOTES // 2
+    more = f"{len(problems) - _MOST_NOTES:,} more problems are listed in {RESULTS_MARK}."
+    return [*problems[:half], more, *problems[-half:]]

@@ -1,0 +1,114 @@
+"""The folder that an analysis is saved to."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+from isal import igzip
+
+from overlapse._errors import OverlapseError
+from overlapse._files import read_text, write_json
+from overlapse._version import __version__
+from overlapse.formats._traces import RESULTS_MARK
+
+FORMAT = 1
+TABLES = ("collectives", "summary", "ranks", "slowdown", "baseline", "calls")
+FIGURES = ("cost", "bandwidth", "overlap", "slowdown", "waiting", "baseline", "timeline")
+TIMELINE, REPORT = "timeline.json.gz", "report.html"
+_FILES = (*(f"{n}.csv" for n in TABLES), *(f"{n}.png" for n in FIGURES), TIMELINE, REPORT)
+_ROWS_AT_ONCE = 20_000
+
+
+class Folder:
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool) -> None:
+        """Refuse at once if saving would destroy something."""
+        self.path = Path(path).expanduser().absolute()
+        mark = self.path / RESULTS_MARK
+        if os.path.exists(self.path) and not self.path.is_dir():
+            raise OverlapseError(f"{self.path} is a file. Name a folder for the results.")
+        if os.path.lexists(mark):
+            _check_format(mark)
+            if not overwrite:
+                raise OverlapseError(
+                    f"{self.path} already holds an analysis. Choose another folder, or replace it "
+                    "with --overwrite (overwrite=True in Python)."
+                )
+        elif taken := [name for name in _FILES if os.path.lexists(self.path / name)]:
+            raise OverlapseError(
+                f"{self.path} holds no trace analysis, and its {taken[0]} would be overwritten. "
+                "Choose another folder."
+            )
+
+    @contextlib.contextmanager
+    def saving(self, **facts: Any) -> Iterator[None]:
+        """Clear out the earlier analysis. The folder says "finished" only once all is written."""
+        manifest = {"format": FORMAT, "overlapse": __version__, "finished": False, **facts}
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            write_json(self.path / RESULTS_MARK, manifest)
+            for name in _FILES:
+                (self.path / name).unlink(missing_ok=True)
+            yield
+        except OSError as error:
+            raise OverlapseError(f"cannot write to {self.path}: {error.strerror}") from None
+        write_json(self.path / RESULTS_MARK, manifest | {"finished": True})
+
+    def write(self, name: str, pieces: Iterable[bytes]) -> None:
+        draft = self.path / f".{name}.{os.getpid()}.partial"
+        try:
+            with draft.open("wb") as file:
+                if name.endswith(".gz"):
+                    with igzip.IGzipFile("", "wb", 1, file, mtime=0) as packed:
+                        packed.writelines(pieces)
+                else:
+                    file.writelines(pieces)
+            draft.replace(self.path / name)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _check_format(mark: Path) -> None:
+    try:
+        newer = json.loads(read_text(mark, 2**28))["format"] > FORMAT
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise OverlapseError(f"{mark} is damaged or not from overlapse") from None
+    if newer:
+        raise OverlapseError(f"{mark.parent} was written by a newer overlapse. Choose another.")
+
+
+def csv_pieces(table: pd.DataFrame) -> Iterator[bytes]:
+    """Several times faster than pandas' own writer, which would take as long as the analysis."""
+    yield ",".join(table.columns).encode() + b"\n"
+    for first in range(0, len(table), _ROWS_AT_ONCE):
+        part = table.iloc[first : first + _ROWS_AT_ONCE]
+        cells = [_cells(part[name]) for name in part.columns]
+        yield b"\n".join(map(b",".join, zip(*cells, strict=True))) + b"\n"
+
+
+def _cells(column: "pd.Series[Any]") -> list[bytes]:
+    if column.dtype.kind in "iuf":
+        if column.dtype.kind == "f":
+            values = column.to_numpy()
+            numbers = np.where(abs(values) < 1, values, values.round(6)).tolist()
+        else:
+            numbers = column.to_numpy(object, na_value=None).tolist()
+        return msgspec.json.encode(numbers)[1:-1].replace(b"null", b"").split(b",")
+    places, distinct = pd.factorize(column)
+    texts = np.array([*(_text(str(value)) for value in distinct), b""], object)
+    cells: list[bytes] = texts[places].tolist()
+    return cells
+
+
+def _text(text: str) -> bytes:
+    if re.match(r"\s*[-+=@]", text):
+        text = f"'{text}"  # A spreadsheet would run it as a formula.
+    if re.search(r'[",;\t\r\n]', text):
+        text = '"' + text.replace('"', '""') + '"'
+    return text.encode(errors="backslashreplace")

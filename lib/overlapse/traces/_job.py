@@ -1,0 +1,208 @@
+"""The files of one format as one job: who the ranks are, and their calls on one time axis."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from overlapse.formats._calls import CallKind, Trace
+from overlapse.traces._arrays import codes, split
+
+# The richest first.
+FORMATS = {"kineto": "PyTorch", "inspector": "NCCL Inspector", "example": "example profiler"}
+_NUMBERS = ("group_rank", "ranks", "input_bytes", "output_bytes", "peer", "channels")
+
+
+@dataclass(kw_only=True)
+class Process:
+    name: str
+    rank: int | None
+    traces: list[Trace] = field(default_factory=list)  # Those with kernels, in order of time.
+
+    @property
+    def label(self) -> str:
+        return self.name if self.rank is None else f"rank {self.rank}"
+
+
+@dataclass(kw_only=True)
+class Job:
+    format: str
+    traces: list[Trace]
+    processes: list[Process]
+    kinds: list[CallKind]
+    calls: NDArray[np.void]
+    process_of: NDArray[np.int64]  # For each call, as are external_ids.
+    external_ids: NDArray[np.float64]
+    world_size: int | None
+    notes: list[str]
+    origin_ns: int  # The time since the epoch from which all times count.
+
+    @cached_property
+    def kind_table(self) -> pd.DataFrame:
+        table = pd.DataFrame(self.kinds, columns=list(CallKind._fields))
+        return table.astype(dict.fromkeys(_NUMBERS, float))
+
+    def shift_us(self, trace: Trace) -> float:
+        """What to add to the times in a file."""
+        return (trace.base_ns - self.origin_ns) / 1000
+
+    @property
+    def hardware(self) -> str:
+        devices = dict.fromkeys(trace.device for trace in self.traces if trace.device)
+        count = len(self.processes)
+        source = f"{FORMATS[self.format]} traces of {count} rank{'s' * (count != 1)}"
+        return ", ".join([*devices, source])
+
+
+def jobs(traces: list[Trace], world_size: int | None = None) -> list[Job]:
+    """One for each format, since two profilers' records of a call must not count twice."""
+    by_format = {name: [trace for trace in traces if trace.format == name] for name in FORMATS}
+    return [_job(name, found, world_size) for name, found in by_format.items() if found]
+
+
+def listing(numbers: list[int]) -> str:
+    """Such as "0-3, 6"."""
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:12]]
+    return ", ".join(texts + ["..."] * (len(runs) > 12))
+
+
+def _job(name: str, traces: list[Trace], world_size: int | None) -> Job:
+    notes: list[str] = []
+    sizes = Counter(trace.world_size for trace in traces if trace.world_size)
+    stated = sizes.most_common(1)[0][0] if sizes else None
+    traces = _distinct(traces, stated, notes)
+    notes += dict.fromkeys(note for trace in traces for note in trace.notes)
+    kinds = [kind for trace in traces for kind in trace.call_kinds]
+    if name == "kineto":
+        processes = {t.process: Process(name=t.process, rank=t.rank) for t in traces}
+        for trace in sorted(traces, key=_window):
+            processes[trace.process].traces.append(trace)
+        world_size = stated or world_size
+    else:
+        kinds, processes, world_size = _number_ranks(kinds, notes)
+    ordered = sorted(processes.values(), key=lambda p: (p.rank is None, p.rank, p.name))
+    present = {process.rank for process in ordered}
+    missing = [rank for rank in range(world_size or 0) if rank not in present]
+    if missing and None not in present:
+        notes.append(
+            f"There is no {FORMATS[name]} trace of rank {listing(missing)} of {world_size}."
+        )
+
+    windows = [start for start, _ in map(_window, traces) if start is not None]
+    origin_ns = min(windows, default=0)
+    parts, first_kind = [], 0
+    for trace in traces:
+        part = trace.calls.copy()
+        part["kind"] += first_kind
+        for column in ("start_us", "launch_us"):
+            part[column] += (trace.base_ns - origin_ns) / 1000
+        parts.append(part)
+        first_kind += len(trace.call_kinds)
+    calls = np.concatenate(parts)
+    external_ids = np.concatenate(
+        [
+            np.full(len(t.calls), np.nan) if t.external_ids is None else t.external_ids
+            for t in traces
+        ]
+    )
+    calls, external_ids = _without_copies(kinds, calls, external_ids)
+    places = {process.name: place for place, process in enumerate(ordered)}
+    return Job(
+        format=name,
+        traces=traces,
+        processes=ordered,
+        kinds=kinds,
+        calls=calls,
+        process_of=np.array([places[kind.process] for kind in kinds], np.int64)[calls["kind"]],
+        external_ids=external_ids,
+        world_size=world_size,
+        notes=notes,
+        origin_ns=origin_ns,
+    )
+
+
+def _without_copies(
+    kinds: list[CallKind], calls: NDArray[np.void], external_ids: NDArray[np.float64]
+) -> tuple[NDArray[np.void], NDArray[np.float64]]:
+    """Drop what a rank sends to itself in an all-to-all, and close the gaps in its count."""
+    local = np.array([k.peer is not None and k.peer == k.group_rank for k in kinds], bool)
+    if not local.any():
+        return calls, external_ids
+    copies = local[calls["kind"]]
+    owners = codes((k.process, k.group, bool(k.role)) for k in kinds)[calls["kind"]]
+    for own in split(np.flatnonzero(calls["sequence"] >= 0), owners):
+        numbers = calls["sequence"][own]
+        calls["sequence"][own] -= np.searchsorted(np.unique(numbers[copies[own]]), numbers)
+    return calls[~copies], external_ids[~copies]
+
+
+def _window(trace: Trace) -> tuple[int | None, int | None]:
+    """The first and the last start in a file, in nanoseconds since the epoch."""
+    starts = (trace.kernels if len(trace.kernels) else trace.calls)["start_us"]
+    if np.isnan(starts).all():
+        return None, None
+    first, last = (trace.base_ns + 1000 * int(end(starts)) for end in (np.nanmin, np.nanmax))
+    return first, last
+
+
+def _distinct(traces: list[Trace], world_size: int | None, notes: list[str]) -> list[Trace]:
+    """Leave out copies, and files of another job. Later windows of a rank's profile stay."""
+    kept: dict[object, list[Trace]] = {}
+    for trace in traces:
+        if trace.world_size and trace.world_size != world_size:
+            notes.append(
+                f"{trace.path} is left out: it is from a job of {trace.world_size} ranks, and the "
+                f"others are from one of {world_size}. Analyse one job at a time."
+            )
+            continue
+        peers = kept.setdefault(trace.process or trace.call_kinds[0], [])
+        if twin := next((other for other in peers if _repeats(trace, other)), None):
+            notes.append(f"{trace.path} is left out: {twin.path} covers the same rank and time.")
+        else:
+            peers.append(trace)
+    return [trace for peers in kept.values() for trace in peers]
+
+
+def _repeats(trace: Trace, other: Trace) -> bool:
+    if trace.format != "kineto":
+        return trace.calls.tobytes() == other.calls.tobytes()
+    (first, last), (other_first, other_last) = _window(trace), _window(other)
+    return (first or 0) <= (other_last or 0) and (other_first or 0) <= (last or 0)
+
+
+def _number_ranks(
+    kinds: list[CallKind], notes: list[str]
+) -> tuple[list[CallKind], dict[str, Process], int]:
+    """NCCL's plugins know ranks only within a communicator: take those of the largest."""
+    sizes: dict[str, int] = {}
+    held: dict[str, dict[str, set[int]]] = {}  # Group, process, and its ranks there.
+    for kind in kinds:
+        rank = kind.group_rank or 0
+        size = kind.ranks or max(rank, kind.peer or 0) + 1
+        sizes[kind.group] = max(size, sizes.get(kind.group, 0))
+        held.setdefault(kind.group, {}).setdefault(kind.process, set()).add(rank)
+    largest = max(sizes.values())
+    several_gpus = {p for group in held.values() for p, ranks in group.items() if len(ranks) > 1}
+
+    def renamed(kind: CallKind) -> CallKind:
+        if kind.process not in several_gpus:
+            return kind
+        within = "" if sizes[kind.group] == largest else f" of {kind.group}"
+        return kind._replace(process=f"{kind.process} rank {kind.group_rank}{within}")
+
+    kinds = [renamed(kind) for kind in kinds]
+    processes: dict[str, Process] = {}
+    for kind in sorted(kinds, key=lambda k: (-sizes[k.group], -len(held[k.group]), k.group)):
+        known = kind.group_rank if sizes[kind.group] == largest else None
+        processes.setdefault(kind.process, Process(name=kind.process, rank=known))
+    ranks = [process.rank for process in processes.values() if process.rank is not None]
+    if len(set(ranks)) < len(ranks):
+        notes.append(
+            "No communicator spans all processes, so each rank is numbered within its own: "
+            "tell them apart by the process column."
+        )
+    return kinds, processes, largest
