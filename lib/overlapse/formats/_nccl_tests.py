@@ -18,7 +18,7 @@ _FIGURE = re.compile(r"-?(?:\d{1,20}(?:\.\d+)?(?:e[-+]?\d\d?)?|inf|nan)|n/a", re
 _REDOPS = ("sum", "prod", "max", "min", "avg", "mulsum", "none")
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\s*$")
 _DEVICE = re.compile(
-    r"Rank\s+(\d{1,9})\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s+\[.*?\](.*)"
+    r"Rank\s+(\d{1,9})\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s+\[(.*?)\](.*)"
 )
 _DEBUG = re.compile(r":\d+:\d+ (?:\[-?\d+\] )?(?:\S.{0,200}? )?NCCL (?:INFO|WARN|TRACE|CALL) ?(.*)")
 _VERSION = re.compile(r"[NR]CCL version (\d+\.\d+\.\d+).*")
@@ -46,6 +46,7 @@ class _Draft:
     run: Run
     seen: set[str] = field(default_factory=set)
     devices: dict[int, tuple[str, str]] = field(default_factory=dict)  # Group and host, by rank.
+    addresses: set[tuple[str, str]] = field(default_factory=set)  # Host and PCI address.
     placements: tuple[bool, ...] = (False, True)
     rows: list[_Row] = field(default_factory=list)
 
@@ -70,8 +71,9 @@ class _Stream:
             rank = int(match[1])
             if rank == 0 or self._listing is None:
                 self._listing = self._owner("devices")
-                self._listing.run.gpu = match[4].strip() or None
+                self._listing.run.gpu = match[5].strip() or None
             self._listing.devices[rank] = (match[2] or "", match[3])
+            self._listing.addresses.add((match[3], match[4]))
         elif match := _LIBRARY.search(line):
             self._nccl = nccl_version(int(match[1]))
         elif match := _NAME.search(line):
@@ -205,6 +207,9 @@ def _finished(draft: _Draft) -> Run:
         hosts = [host for group, host in draft.devices.values() if group == first]
         run.ranks = len(hosts) if len(hosts) < len(draft.devices) else max(draft.devices) + 1
         run.nodes = len(set(hosts)) if len(hosts) == run.ranks else None
+        # Older versions print only the bus number, which several GPUs can have in common.
+        one_gpu = len(draft.addresses) == 1 and ":" in min(draft.addresses)[1]
+        run.sharing = one_gpu and len(hosts) > 1
     run.cpu_time = "cputime" in run.columns
     run.timings = [timing for row in draft.rows for timing in _timings(row, draft)]
     return run

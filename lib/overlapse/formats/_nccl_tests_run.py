@@ -39,6 +39,7 @@ class Run:
     ranks: int | None = None
     nodes: int | None = None
     gpu: str | None = None
+    sharing: bool = False  # Whether the ranks are all on one GPU.
     nccl: str | None = None
     columns: list[str] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
@@ -184,6 +185,7 @@ def _rows(run: Run, fitting: list[str]) -> list[dict[str, Any]]:
             "root": timing.root if _ROOTED & set(fitting) else None,
             "gpu": run.gpu,
             "nccl": run.nccl,
+            "hardware": f"{ranks} ranks sharing one GPU ({run.gpu})" if run.sharing else None,
         }
         for timing, (time_us, algbw, busbw, problem) in zip(run.timings, figures, strict=True)
     ]

@@ -1,0 +1,1 @@
+"""Checking a machine before anything is measured on it."""

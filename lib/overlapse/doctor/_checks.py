@@ -1,0 +1,124 @@
+"""Every check, in order. One that fails does not stop those that can do without it."""
+
+import contextlib
+import io
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from overlapse._collectives import format_size
+from overlapse._errors import OverlapseError
+from overlapse._files import read_lines
+from overlapse.doctor import _gpus
+from overlapse.doctor._findings import Finding
+from overlapse.doctor._library import Library, check_library
+from overlapse.doctor._variables import check_variables
+from overlapse.formats import _nccl_debug
+from overlapse.launch._detect import advice, detect, library_file, python_environment
+from overlapse.launch._local import launch
+from overlapse.launch._shared_gpu import preloading
+from overlapse.tuner._build import compiler, plugin_path
+
+_PAIR_BYTES = 2**24
+
+
+def examine(nccl_library: str | None = None, start_ranks: bool = True) -> Iterator[Finding]:
+    preload = None if nccl_library is None else library_file(nccl_library)
+    found, library = None, None
+    try:
+        found = _inspect(preload)
+    except OverlapseError as error:
+        yield Finding("FAILED", "torch", str(error))
+    if found:
+        build = f"CUDA {found['cuda']}" if found["cuda"] else "a CPU build"
+        yield Finding("ok", "torch", f"{found['torch']}, {build}, Python {found['python']}")
+        yield from _hardware(found)
+        if os.path.isfile(found.get("library", "")):
+            library = Library.scan(Path(found["library"]), found["loaded"])
+            yield from check_library(library, found.get("built_with"))
+        else:
+            yield Finding("note", "NCCL", "torch loads none")
+    yield _compiler(needed=bool(found and found["gpus"]))
+    yield from check_variables(os.environ, library)
+    if found and start_ranks:
+        try:
+            yield from _two_ranks(preload if found["gpus"] else None)
+        except OverlapseError as error:
+            yield Finding("FAILED", "Two ranks", str(error))
+
+
+def _inspect(library: str | None) -> dict[str, Any]:
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "overlapse.doctor._inspect"],
+            env=python_environment() | ({"LD_PRELOAD": preloading(library)} if library else {}),
+            capture_output=True,
+            errors="replace",
+            timeout=300,
+        )
+    except subprocess.TimeoutExpired:
+        raise OverlapseError("did not list the GPUs in 5 minutes; try nvidia-smi") from None
+    if done.returncode or (library and "cannot be preloaded" in done.stderr):
+        cause = "\n".join(done.stderr.strip().splitlines()[-3:])
+        raise OverlapseError(f"does not start{f' with {library}' if library else ''}: {cause}")
+    found: dict[str, Any] = json.loads(done.stdout.strip().splitlines()[-1])
+    return found
+
+
+def _hardware(found: dict[str, Any]) -> Iterator[Finding]:
+    listing = ""
+    try:
+        listing = _gpus.list_gpus() if shutil.which("nvidia-smi") else ""
+    except OverlapseError as error:
+        yield Finding("warning", "GPUs", str(error))
+    yield from _gpus.check_gpus(listing, found, os.environ)
+    try:
+        yield from _gpus.check_links(_gpus.nvidia_smi("topo", "-m") if listing else "")
+    except OverlapseError as error:
+        yield Finding("note", "Links", f"unknown: {error}")
+    yield _gpus.check_mps(len(found["gpus"]), os.environ)
+
+
+def _compiler(needed: bool) -> Finding:
+    try:
+        return Finding("ok", "Compiler", f"{shlex.join(compiler())}; the plugin is {plugin_path()}")
+    except OverlapseError as error:
+        return Finding("FAILED" if needed else "warning", "Compiler", str(error))
+
+
+def _two_ranks(library: str | None) -> Iterator[Finding]:
+    """Start ranks as the notebooks do. Their logs are kept if they fail."""
+    machine = detect(ranks=2, nccl_library=library)
+    folder = Path(tempfile.mkdtemp(prefix="overlapse-doctor-"))
+    samples = folder / "samples.jsonl"
+    task = "overlapse.doctor._pair:all_reduce"
+    with contextlib.redirect_stdout(io.StringIO()):  # Progress lines would break up the list.
+        launch(machine, task, {"size_bytes": _PAIR_BYTES}, samples, stall_seconds=60)
+    result = read_lines(samples)[0]["rows"][0]
+    log = "".join(path.read_text(errors="replace") for path in folder.rglob("nccl-rank*.log"))
+    if result["wrong"]:
+        raise OverlapseError(f"{result['wrong']} elements of a sum were WRONG. Logs: {folder}")
+    shutil.rmtree(folder)
+    messages = (line.partition("NCCL INFO ")[2] for line in log.splitlines())
+    transports = sorted({link[0] for text in messages if (link := _nccl_debug.connection(text))})
+    yield Finding(
+        "ok",
+        "Two ranks",
+        f"{machine.label}: an all-reduce of {format_size(_PAIR_BYTES)} summed correctly, at about "
+        f"{_PAIR_BYTES / result['time_us'] / 1e3:.3g} GB/s"
+        + (f" via {', '.join(transports)}" if transports else ""),
+    )
+    if machine.backend == "nccl" and not _nccl_debug.tuner_plugin(log):
+        yield Finding("FAILED", "Tuner", "NCCL's log does not show that it loaded the plugin")
+    if not machine.sharing and any(name.startswith(("SHM", "NET")) for name in transports):
+        text = "The GPUs do not reach each other directly, so traffic goes through the host."
+        yield Finding("warning", "Two ranks", text)
+    if machine.sharing == "sockets":
+        yield from (Finding("note", "Two ranks", line) for line in advice(machine)[:1])
