@@ -21,7 +21,7 @@ from overlapse.doctor._findings import Finding
 from overlapse.doctor._library import Library, check_library
 from overlapse.doctor._variables import check_variables
 from overlapse.formats import _nccl_debug
-from overlapse.launch._detect import advice, detect, library_file, python_environment
+from overlapse.launch._detect import advice, choose, detect, library_file, python_environment
 from overlapse.launch._local import launch
 from overlapse.launch._shared_gpu import preloading
 from overlapse.tuner._build import compiler, plugin_path
@@ -49,7 +49,7 @@ def examine(nccl_library: str | None = None, start_ranks: bool = True) -> Iterat
     yield from check_variables(os.environ, library)
     if found and start_ranks:
         try:
-            yield from _two_ranks(preload if found["gpus"] else None)
+            yield from _two_ranks(found, preload if found["gpus"] else None)
         except OverlapseError as error:
             yield Finding("FAILED", "Two ranks", str(error))
 
@@ -93,9 +93,11 @@ def _compiler(needed: bool) -> Finding:
         return Finding("FAILED" if needed else "warning", "Compiler", str(error))
 
 
-def _two_ranks(library: str | None) -> Iterator[Finding]:
+def _two_ranks(found: dict[str, Any], library: str | None) -> Iterator[Finding]:
     """Start ranks as the notebooks do. Their logs are kept if they fail."""
-    machine = detect(ranks=2, nccl_library=library)
+    machine = choose(found, "auto", 2, library, mps=True)
+    if machine.sharing == "sockets":  # A newer NCCL may have been installed for this case.
+        machine = detect(ranks=2, nccl_library=library)
     folder = Path(tempfile.mkdtemp(prefix="overlapse-doctor-"))
     samples = folder / "samples.jsonl"
     task = "overlapse.doctor._pair:all_reduce"

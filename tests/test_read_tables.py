@@ -1,0 +1,138 @@
+"""Reading CSVs: our own, run folders and sampling tables, as spreadsheets leave them too."""
+
+import re
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from overlapse import OverlapseError, read_benchmarks
+from overlapse.cli._main import main
+from printed_runs import EXAMPLES, SHARED, Printed, needs_shared
+
+HEADER = "shape,nodes,GPUsPerNode,dur(us)\n"
+TABLE = HEADER + "1048576.0,2.0,4.0,1234.5\n2097152,2,4,2400.25\n"
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+
+    def read(text, name="H100_allreduce_fp16_2_4.csv", **options):
+        (folder / name).write_text(text)
+        return read_benchmarks(folder / name, **options)
+
+    return read
+
+
+def test_printed_csv_reads_back_the_same(tmp_path, capsys):
+    (tmp_path / "a, b.out").write_text(
+        Printed("reduce", wrong=3).text() + Printed("broadcast", ranks=1, layout="2.17").text()
+    )
+    paths = [str(EXAMPLES), str(tmp_path / "a, b.out")]
+    main(["read", "--csv", *paths])
+    (tmp_path / "all.csv").write_text(capsys.readouterr().out)
+    again, first = read_benchmarks(tmp_path / "all.csv"), read_benchmarks(paths)
+    pd.testing.assert_frame_equal(again, first, check_like=True)
+
+
+def test_a_run_folder_gives_its_samples_with_their_further_columns(tmp_path):
+    (tmp_path / "manifest.json").write_text("{}")
+    with pytest.raises(OverlapseError, match=r"no baseline/samples\.csv"):
+        read_benchmarks(tmp_path)
+    columns = "collective,dtype,ranks,nodes,size_bytes,in_place,time_us,setting,block"
+    for part, text in {
+        "baseline": f"{columns}\nall_reduce,bf16,4,1,2000000,True,20,ring/ll,1\n",
+        "contention": f"{columns},stress,source,load_pct\n"
+        "all_gather,bf16,4,1,2000000,False,40,default,2,high,process,99.5\n",
+    }.items():
+        (tmp_path / part).mkdir()
+        (tmp_path / part / "samples.csv").write_text(text)
+        (tmp_path / part / "summary.csv").write_text(text)
+    table = read_benchmarks(tmp_path)
+    assert list(table["busbw_gb_s"]) == [150, 37.5]
+    assert list(table["block"]) == [1, 2]
+    last = table.iloc[1]
+    assert last["source"] == str(tmp_path / "contention" / "samples.csv")
+    assert list(last[["stress", "stress_source", "load_pct"]]) == ["high", "process", 99.5]
+
+
+@pytest.mark.parametrize(
+    ("name", "collective", "bytes_per_element"),
+    [
+        ("NVIDIAA100-SXM4-80GB_allreduce_large_fp16.csv", "all_reduce", 2),
+        ("H100_allgather_large_bf16_2_4.csv", "all_gather", 2 * 8),
+        ("H100_reducescatter_fp32_2_4_3_1.csv", "reduce_scatter", 4),
+        ("My_GPU_reduce_scatter_fp16.csv", "reduce_scatter", 2),
+        ("H100_p2p_fp16_2_4.csv", "send_recv", 2),
+    ],
+)
+def test_shape_becomes_the_whole_buffer(read, name, collective, bytes_per_element):
+    row = read(TABLE, name).iloc[0]
+    assert list(row[["collective", "ranks", "nodes", "time_us"]]) == [collective, 8, 2, 1234.5]
+    assert row["size_bytes"] == 1048576 * bytes_per_element
+    assert name.startswith(f"{row['gpu']}_")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TABLE.replace(",", ";").replace(".", ","),
+        TABLE.replace(",", "\t"),
+        TABLE.replace(",", " , ").upper(),
+        f"Timings, March\n\n{TABLE},,,\n\n",
+        TABLE.replace("\n2097152", f"\n{HEADER}2097152"),
+        HEADER + '"1,048,576",2,4,"1,234.5"\n"2,097,152",2,4,"2,400.25"',
+        ",dur(us),shape,nodes,GPUsPerNode\n0,1234.5,1048576,2,4\n1,2400.25,2097152,2,4\n",
+    ],
+)
+def test_spreadsheet_forms(read, text):
+    pd.testing.assert_frame_equal(read(text), read(TABLE))
+
+
+@given(times=st.lists(st.integers(1, 10**9), min_size=1, max_size=3), german=st.booleans())
+def test_numbers_are_read_rightly_or_refused(read, times, german):
+    marks = str.maketrans(".,", ",.") if german else {}
+    cells = [f"{time / 1000:,.3f}".removesuffix(".000").translate(marks) for time in times]
+    try:
+        table = read(HEADER.replace(",", ";") + "".join(f"8;1;2;{cell}\n" for cell in cells))
+    except OverlapseError as error:
+        assert "can be read two ways" in str(error)
+    else:
+        assert list(table["time_us"]) == [time / 1000 for time in times]
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "cause"),
+    [
+        (TABLE, "timings.csv", "precision"),
+        (TABLE, "H100_mine_fp16.csv", "--collective"),
+        (HEADER, "H100_p2p_fp16.csv", "a header and no row"),
+        (TABLE + "8,2,4,fast\n", "H100_p2p_fp16.csv", "line 4: dur(us) is 'fast'"),
+        (TABLE + "8,2,4,12,5\n", "H100_p2p_fp16.csv", "line 4 has 5 cells"),
+        (TABLE + "1.34E+08,2,4,1\n", "H100_p2p_fp16.csv", "may have lost digits"),
+        (TABLE + "8,0,4,1\n", "H100_p2p_fp16.csv", "nodes is '0'"),
+        ("size_bytes,time_us,collective\n8,1,reduce\n", "a.csv", "no ranks column"),
+        ("size_bytes,time_us,ranks,collective\n8,1,2,sum\n", "a.csv", "collective is 'sum'"),
+        ("PK\x03\x04", "a.xlsx", "save it as text or CSV"),
+        ("", "a.csv", "it is empty"),
+    ],
+)
+def test_bad_tables_name_the_cause(read, text, name, cause):
+    with pytest.raises(OverlapseError, match=f"{name}.*{re.escape(cause)}"):
+        read(text, name)
+
+
+def test_unsound_rows_are_flagged_and_a_cut_line_is_left_out(read):
+    with pytest.warns(UserWarning, match="cut short"):
+        table = read(HEADER + "8,1,1,5\n8,1,2,0\n8,1,2,\n8,1,2,5\n16,1")
+    assert [text[:8] for text in table["problem"]] == ["one rank", "no valid", "no valid", ""]
+
+
+@needs_shared
+def test_a_published_sampling_table():
+    path = next(SHARED.rglob("*_allgather_large_fp16_2_4.csv"))
+    table, raw = read_benchmarks(path), pd.read_csv(path)
+    assert list(table["size_bytes"]) == list(raw["shape"] * 2 * 8)
+    assert list(table["time_us"]) == pytest.approx(list(raw["dur(us)"]))
