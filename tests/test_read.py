@@ -68,7 +68,7 @@ def test_ambiguous_rows_are_kept_until_something_settles_them(read, run, choices
     for settled, _ in (
         read(run.text(), run.collective),
         read(run.text(), name=f"{run.program}.txt"),
-        read(f"+ srun ./{run.program} -b 8\n{run.text()}"),
+        read("\n0: ".join([f"+ srun -l ./{run.program} -b 8", *run.lines()])),
         read(table.to_csv(index=False), run.collective),
     ):
         assert set(settled["collective"]) == {run.collective}
@@ -115,6 +115,7 @@ def test_launchers_and_debug_lines_change_nothing(
         lambda text: text.replace(" ", "&nbsp;").replace("\n", "<br>"),
         lambda text: json.dumps({"cells": [{"outputs": [{"text": text.splitlines(True)}]}]}),
         lambda text: re.sub(" +", " ", text.replace("#", "")),
+        lambda text: "".join(f"{n}: {line}" for n, line in enumerate(text.splitlines(True))),
         lambda text: text.replace("float", "\x1b[31mfloat\x1b[0m"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: gzip.compress(text.encode()),
@@ -211,7 +212,7 @@ def test_times_that_are_not_printed_in_full_come_from_the_bandwidth(read):
 def test_json_is_read_without_its_environment(read, spelling):
     run = Printed("gather")
     environment = ["TOKEN=hunter2", 'TRAP="results":[{"size":1}]']
-    table, notes = read(run.json(environment, spelling) * 2)
+    table, notes = read(f"```json\n{run.json(environment, spelling) * 2}\n```")
     assert timings(table) == run.expected * 2
     facts = table[["run", "collective", "ranks", "nccl", "problem"]].drop_duplicates()
     assert facts.to_numpy().tolist() == [[n, "gather", 4, "2.28.9", ""] for n in (1, 2)]

@@ -80,6 +80,7 @@ def test_shape_becomes_the_whole_buffer(read, name, collective, bytes_per_elemen
     [
         TABLE.replace(",", ";").replace(".", ","),
         TABLE.replace(",", "\t"),
+        f"```\n{TABLE.replace('1048576.0', '1.048576E+06')}```\n",
         TABLE.replace(",", " , ").upper(),
         f"Timings, March\n\n{TABLE},,,\n\n",
         TABLE.replace("\n2097152", f"\n{HEADER}2097152"),

@@ -1,6 +1,7 @@
 """`read`."""
 
 import argparse
+import io
 import os
 import sys
 
@@ -26,6 +27,8 @@ def _read(arguments: argparse.Namespace) -> int:
     else:
         text = table.to_csv(index=False, float_format="%.10g")
         notes += [f"{path} is left out: it is an NCCL_DEBUG log; use --log" for path in logs]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name in a file may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print(text, end="", flush=True)
     except BrokenPipeError:  # As under `| head`. Python would flush again at exit.

@@ -155,6 +155,8 @@ def _completed(row: dict[str, Any]) -> dict[str, Any]:
         row.setdefault("algbw_gb_s", row["size_bytes"] / time_us / 1e3)
         if ranks and row["collective"] != words.UNKNOWN:
             row.setdefault("busbw_gb_s", row["algbw_gb_s"] * bus_factor(row["collective"], ranks))
+    elif time_us == math.inf:
+        row["time_us"] = None
     row["problem"] = row.get("problem") or words.problems(
         ranks == 1 and words.ONE_RANK,
         ranks is None and "unknown rank count",

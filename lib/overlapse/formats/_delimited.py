@@ -36,7 +36,7 @@ class Record:
 
     def whole(self, name: str, least: int = 0) -> int:
         value = self._exact(name, whole=True)
-        if "e" in self.cells[name].lower():
+        if int(value.as_tuple().exponent) > 0:
             raise self.error(name, "which may have lost digits; save the column as whole numbers")
         if value != value.to_integral_value() or not least <= value < 2**53:
             raise self.error(name, f"and must be a whole number, at least {least}")
@@ -99,7 +99,7 @@ def _sheet(lines: list[str], start: int, header: list[str], delimiter: str) -> S
     rows, cut_short = [], False
     for raw in reader:
         cells, line = [cell.strip() for cell in raw], start + reader.line_num
-        if not "".join(cells).strip("-:\x1a") or (cells[0][:1] == "#" and len(cells) < width):
+        if not "".join(cells).strip("-:`\x1a") or (cells[0][:1] == "#" and len(cells) < width):
             continue
         if [_key(cell) for cell in cells] == [_key(name) for name in header]:
             continue  # Files joined end to end.

@@ -62,7 +62,6 @@ class _Stream:
         self._name: str | None = None
         self._nccl: str | None = None
         self._placements: tuple[bool, ...] = (False, True)
-        self._hint: str | None = None
 
     def take(self, line: str) -> None:
         if match := _ROW.search(line):
@@ -92,14 +91,12 @@ class _Stream:
         elif (match := _AVERAGE.search(line)) and self._drafts:
             if self._drafts[-1].run.average is None:
                 self._drafts[-1].run.average = float(match[1])
-        elif "concluded" not in line and (match := _PROGRAM.search(line)):
-            self._hint = words.collective_named(match[1])
         elif self._drafts and self._drafts[-1].rows:
             self._continue(self._drafts[-1], line)
 
     def _begin(self) -> _Draft:
-        draft = _Draft(Run(name=self._name, nccl=self._nccl, hint=self._hint))
-        self._name = self._nccl = self._hint = self._listing = None
+        draft = _Draft(Run(name=self._name, nccl=self._nccl))
+        self._name = self._nccl = self._listing = None
         self._drafts.append(draft)
         self._everyone.append(draft)
         return draft
@@ -151,6 +148,9 @@ def runs(text: str) -> list[Run]:
     text = _console.plain(text).replace("|", " ").replace("\\#", "#")
     pieces = list(_console.pieces(text))
     hosts = _console.hosts(piece for _, piece in pieces)
+    if len({process for process, _ in pieces}) == len(pieces):  # Line numbers, as from grep -n.
+        pieces = [(None, line) for _, line in pieces]
+    hint = None
     drafts: list[_Draft] = []
     streams: dict[int | None, _Stream] = {}
     for process, line in pieces:
@@ -159,8 +159,13 @@ def runs(text: str) -> list[Run]:
             line, message = _without_host(line[: match.start()], hosts), match[1]
         if version := _VERSION.search(line):
             line = line[: version.start()]
+        begun = len(drafts)
         if line.strip():
             streams.setdefault(process, _Stream(drafts)).take(line)
+        if len(drafts) > begun:
+            drafts[-1].run.hint, hint = hint, None
+        elif "Collective test" not in line and (program := _PROGRAM.search(line)):
+            hint = words.collective_named(program[1])  # A command line, for the next run.
         if drafts:
             _overhear(drafts[-1].run, line, message, version or _VERSION.match(message))
     for stream in streams.values():

@@ -15,8 +15,8 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 def recognises(text: str) -> bool:
-    keys = ("args", "nccl_version", "config", "results", "start_time")
-    return text.lstrip()[:1] in "{[" and sum(f'"{key}"' in text for key in keys) >= 3
+    keys = (("args", "env", "start_time"), ("results", "alg_bw"), ("nccl_version", "nthreads"))
+    return any(all(f'"{key}"' in text for key in together) for together in keys)
 
 
 def objects(text: str, position: int) -> Iterator[Any]:

@@ -203,10 +203,11 @@ def _figures(timing: Timing, factor: float, cpu_time: bool) -> tuple[float, floa
     exact = timing.size / time_us / 1e3
     if time_us >= 1e7 and time_us % 1e6 == 0 and algbw >= 0.2:  # Printed like 1.9e+07.
         return timing.size / algbw / 1e3, algbw, busbw, ""
-    slack = _ROUNDING + exact * (0.002 + 2 * _ROUNDING / time_us + 0.05 * (time_us >= 1e7))
+    squeezed = 0.5 if algbw >= 1e6 else 0.05 if time_us >= 1e7 else 0  # To one or two digits.
+    slack = _ROUNDING + exact * (0.002 + 2 * _ROUNDING / time_us + squeezed)
     if factor < 1 and algbw == busbw and abs(algbw - exact * factor) <= slack:
         algbw = exact  # The first versions left a rank's own share out of the size here.
-    if abs(algbw - exact) > slack and algbw < 1e6:
+    if abs(algbw - exact) > slack:
         return time_us, algbw, busbw, "damaged row: its size, time and bandwidth disagree"
     if algbw < 10 and abs(exact - algbw) <= _ROUNDING:
         algbw = exact
