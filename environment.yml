@@ -11,9 +11,11 @@ dependencies:
   - jupyter_client>=8
   - jupyterlab>=4
   - matplotlib-base>=3.8
+  - msgspec>=0.18
   - pandas>=2.1
   - papermill>=2.6
   - psutil>=5.9
+  - python-isal>=1.6
   - pyyaml>=6
   - scikit-learn>=1.4
   - seaborn>=0.13

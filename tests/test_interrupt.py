@@ -15,6 +15,7 @@ from processes import OVERLAPSE, alive, overlapse, wait_until
 
 def arguments(run, blocks):
     small = ["-p", "backend", "gloo", "-p", "max_size", "4KiB", "-p", "block_ms", "100"]
+    small += ["-p", "collectives", "all_reduce"]
     return ["run", "baseline", *small, "-p", "blocks", str(blocks), "--out", str(run)]
 
 

@@ -83,9 +83,10 @@ def test_every_notebook_is_kept_executed_with_its_figures_and_labelled_tables(ru
 
 def test_the_baseline_has_checked_sums_and_bandwidths_that_follow_from_its_times(run):
     table = pd.read_csv(run / "baseline/summary.csv")
-    assert list(table["size_bytes"]) == [1024, 4096, 16384]
+    assert list(table["size_bytes"]) == [1024, 4096, 16384] * 3
     assert set(zip(table["status"], table["wrong"], strict=True)) == {("ok", 0)}
-    expected = table["size_bytes"] / table["time_us"] / 1e3  # At two ranks the bus factor is 1.
+    expected = table["size_bytes"] / table["time_us"] / 1e3
+    expected[table["collective"] != "all_reduce"] /= 2  # The bus factors of two ranks.
     assert list(table["busbw_gb_s"]) == pytest.approx(list(expected))
 
 

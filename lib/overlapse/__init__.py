@@ -12,52 +12,76 @@ from overlapse._version import __version__ as __version__
 if TYPE_CHECKING:
     from overlapse._errors import LaunchError, OverlapseError
     from overlapse._settings import Policy, Position, Rule, Setting
+    from overlapse.formats._benchmarks import read_benchmarks
+    from overlapse.formats._nccl_log import read_nccl_log
     from overlapse.formats._policy import read_policy, write_policy
     from overlapse.online._marks import mark_step, report_latency
     from overlapse.study._baseline import Baseline
+    from overlapse.study._comparison import Comparison
     from overlapse.study._contention import Contention
     from overlapse.study._evaluation import Evaluation
     from overlapse.study._iteration import IterationProxy
+    from overlapse.study._merge import merge_samples
     from overlapse.study._run import run_study
+    from overlapse.study._sample import sample_latency
+    from overlapse.study._tour import CollectivesTour
+    from overlapse.study._trace_analysis import TraceAnalysis
     from overlapse.study._tune import tune
     from overlapse.study._tuned_job import TunedJob
     from overlapse.study._tuning import Tuning
+    from overlapse.traces._analyser import NcclAnalyser
     from overlapse.tuner._build import plugin_path
 
 _HOMES = {
     "_errors": ("LaunchError", "OverlapseError"),
     "_settings": ("Policy", "Position", "Rule", "Setting"),
+    "formats._benchmarks": ("read_benchmarks",),
+    "formats._nccl_log": ("read_nccl_log",),
     "formats._policy": ("read_policy", "write_policy"),
     "online._marks": ("mark_step", "report_latency"),
     "study._baseline": ("Baseline",),
+    "study._comparison": ("Comparison",),
     "study._contention": ("Contention",),
     "study._evaluation": ("Evaluation",),
     "study._iteration": ("IterationProxy",),
+    "study._merge": ("merge_samples",),
     "study._run": ("run_study",),
+    "study._sample": ("sample_latency",),
+    "study._tour": ("CollectivesTour",),
+    "study._trace_analysis": ("TraceAnalysis",),
     "study._tune": ("tune",),
     "study._tuned_job": ("TunedJob",),
     "study._tuning": ("Tuning",),
+    "traces._analyser": ("NcclAnalyser",),
     "tuner._build": ("plugin_path",),
 }
 
 __all__ = [
     "Baseline",
+    "CollectivesTour",
+    "Comparison",
     "Contention",
     "Evaluation",
     "IterationProxy",
     "LaunchError",
+    "NcclAnalyser",
     "OverlapseError",
     "Policy",
     "Position",
     "Rule",
     "Setting",
+    "TraceAnalysis",
     "TunedJob",
     "Tuning",
     "mark_step",
+    "merge_samples",
     "plugin_path",
+    "read_benchmarks",
+    "read_nccl_log",
     "read_policy",
     "report_latency",
     "run_study",
+    "sample_latency",
     "tune",
     "write_policy",
 ]

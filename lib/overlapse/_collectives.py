@@ -7,6 +7,13 @@ from overlapse._errors import OverlapseError
 
 # The collectives that NCCL asks a tuner about, in the order of its own numbering.
 TUNABLE = ("broadcast", "reduce", "all_gather", "reduce_scatter", "all_reduce")
+COLLECTIVES = (
+    *("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"),
+    *("scatter", "gather", "all_to_all", "send_recv"),
+)
+IN_PLACE = ("all_reduce", "broadcast", "reduce")  # torch offers these in no other way.
+SHARDED = ("all_gather", "reduce_scatter", "scatter", "gather", "all_to_all")
+PRECISIONS = {"fp16": 2, "bf16": 2, "fp32": 4}  # That can be sampled, with their bytes.
 
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?b)?|b)?", re.IGNORECASE)
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
@@ -19,6 +26,11 @@ def bus_factor(collective: str, ranks: int) -> float:
     if collective in ("broadcast", "reduce", "send_recv"):
         return 1.0
     return (ranks - 1) / ranks
+
+
+def whole_size(collective: str, size_bytes: int, ranks: int) -> int:
+    """The size that runs in place of one asked for: each rank's share is a multiple of 16 bytes."""
+    return max(1, size_bytes // ranks // 16) * 16 * ranks if collective in SHARDED else size_bytes
 
 
 def parse_size(size: int | str) -> int:

@@ -1,5 +1,6 @@
 """Where a measurement ran. Every figure and table carries its label."""
 
+import contextlib
 import os
 import platform
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Machine:
     python: str = ""
     cpu: str = ""
     cores: int = 0
+    source: str | None = None  # The files that were read in place of measuring.
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -38,6 +40,8 @@ class Machine:
 
     @property
     def label(self) -> str:
+        if self.source:
+            return f"{self.ranks} x {self.gpu or 'unnamed device'}, from {self.source}"
         if self.backend != "nccl":
             return f"{self.gpu or 'CPU'}, {self.backend}, {self.ranks} ranks"
         if not self.sharing:
@@ -50,6 +54,11 @@ class Machine:
     @property
     def limits(self) -> list[str]:
         """What a reader must know before trusting times from this machine."""
+        if self.source:
+            return [
+                "These times were read from files. Their runs were not shuffled or paired, so "
+                "they carry no intervals, and any drift between them counts as a difference."
+            ]
         if self.backend == "gloo" and not self.gpu:
             return [
                 "The collectives and the overlap are real, but they ran on CPUs through gloo. "
@@ -77,6 +86,18 @@ class Machine:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def available_memory() -> int:
+    """Bytes of main memory, within the limit of a container or a batch job."""
+    known = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with contextlib.suppress(OSError, IndexError):
+        info = Path("/proc/meminfo").read_text()
+        known.append(1024 * int(info.partition("MemAvailable:")[2].split()[0]))
+    with contextlib.suppress(OSError, ValueError):
+        group = Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip()
+        known.append(int(Path(f"/sys/fs/cgroup{group}/memory.max").read_text()))
+    return min(known)
 
 
 def cpu_name() -> str:

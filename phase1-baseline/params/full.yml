@@ -1,3 +1,5 @@
+collectives: all
 min_size: 16
 size_factor: 2
-blocks: 30
+channels: [4, 16]
+blocks: 16

@@ -1,2 +1,4 @@
-size_factor: 2
-blocks: 16
+size_factor: 4
+channels: [4]
+stress_sources: [stream, process]
+blocks: 8

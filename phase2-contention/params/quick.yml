@@ -1,2 +1,2 @@
-size_factor: 4
+size_factor: 16
 blocks: 6

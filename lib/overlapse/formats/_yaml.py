@@ -1,5 +1,6 @@
 """Parameter files: a YAML mapping of names to values."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from overlapse._errors import OverlapseError
 from overlapse._files import read_text
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_mapping(path: Path, ignored: Collection[str] = ()) -> dict[str, Any]:
     """Values stay text, for the parameters to convert: YAML would read 010 as 8 and 1:30 as 90."""
     text = read_text(path, 2**20).replace("\xa0", " ").replace("\t", "  ")
     try:
@@ -21,6 +22,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, node in document.value if document else []:
         where = f"{path}, line {key.start_mark.line + 1}"
+        if isinstance(key, yaml.ScalarNode) and key.value.strip().lower() in ignored:
+            continue
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not all(isinstance(item, yaml.ScalarNode) for item in [key, *items]):
             raise OverlapseError(f"{where}: expected a value or a list of values")

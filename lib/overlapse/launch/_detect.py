@@ -1,5 +1,6 @@
 """Choosing where ranks run: a GPU each, one shared GPU, or CPUs."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -7,6 +8,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +55,7 @@ def choose(
     ranks = ranks or max(2, len(gpus))
     host |= {"gpu": gpus[0]["name"], "nccl": found["nccl"], "nccl_library": library}
     if ranks <= len(gpus):
-        return Machine(backend="nccl", ranks=ranks, **host)
+        return Machine(backend="nccl", ranks=ranks, mps=_shared_gpu.mps_is_running(), **host)
     if len(gpus) > 1:
         raise OverlapseError(
             f"{ranks} ranks do not fit on {len(gpus)} GPUs. Ask for fewer, or name one GPU in "
@@ -87,6 +90,18 @@ def advice(machine: Machine) -> list[str]:
     if machine.sharing and not machine.mps:
         lines.append("Without MPS the ranks take turns on the GPU: the times are only time slices.")
     return lines + (overrides() if machine.backend == "nccl" else [])
+
+
+@contextlib.contextmanager
+def shared_probe() -> Iterator[None]:
+    """Within this, `probe` asks torch only once."""
+    with tempfile.TemporaryDirectory(prefix="overlapse-") as folder:
+        os.environ.setdefault(PROBE_CACHE, folder)
+        try:
+            yield
+        finally:
+            if os.environ[PROBE_CACHE] == folder:
+                del os.environ[PROBE_CACHE]
 
 
 def probe(library: str | None) -> dict[str, Any]:

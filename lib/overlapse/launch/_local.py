@@ -33,11 +33,12 @@ def launch(
     *,
     stall_seconds: float = 120,
     policy_file: Path | None = None,
+    tuned: bool = True,
 ) -> dict[str, str]:
     """Run `task` (module:function) in every rank, and return the NCCL variables that they had.
 
     The ranks append to `samples`, and log to a folder beside it. However this ends, no process
-    that it started is left.
+    that it started is left. Without `tuned`, NCCL is left as the user's environment has it.
     """
     samples = samples.absolute()
     logs = samples.parent / "logs" / task.partition(":")[2]
@@ -53,7 +54,7 @@ def launch(
             scratch=scratch,
             stall_seconds=stall_seconds,
         )
-        environment = _environment(machine, policy_file)
+        environment = _environment(machine, policy_file, tuned)
         try:
             with gpu_environment(machine) as variables:
                 environment |= variables
@@ -63,12 +64,12 @@ def launch(
     return {name: value for name, value in environment.items() if name.startswith("NCCL_")}
 
 
-def _environment(machine: Machine, policy_file: Path | None) -> dict[str, str]:
+def _environment(machine: Machine, policy_file: Path | None, tuned: bool) -> dict[str, str]:
     environment = {"OMP_NUM_THREADS": "1"} | python_environment() | {"PYTHONUNBUFFERED": "1"}
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    environment.pop("NCCL_TUNER_CONFIG_FILE", None)
     environment.pop("LOGLEVEL", None)  # It can silence torchrun's word on which ranks it ended.
-    if machine.backend == "nccl":
+    if machine.backend == "nccl" and tuned:
+        environment.pop("NCCL_TUNER_CONFIG_FILE", None)
         environment["NCCL_TUNER_PLUGIN"] = str(plugin_path())
         # NCCL's log is the witness that a setting took effect.
         environment |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,TUNING"}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 
+from overlapse._collectives import TUNABLE
 from overlapse._errors import OverlapseError
 from overlapse._settings import DEFAULT, Setting, everywhere
 from overlapse.measure._rank import Rank, Row
@@ -23,14 +24,14 @@ def watch(rank: Rank, run: Callable[[], object]) -> list[Call]:
     return calls
 
 
-def check(rank: Rank, setting: Setting, run: Callable[[], object]) -> Row:
+def check(rank: Rank, collective: str, setting: Setting, run: Callable[[], object]) -> Row:
     """Run collectives of one size under a setting, and describe what ran.
 
     The `used_` columns are from NCCL's log, and empty where it has no such line.
     """
     row: Row = {"setting": str(setting), **vars(setting), "status": "ok"}
     row |= {"used_algorithm": None, "used_protocol": None, "used_channels": None}
-    if not rank.on_gpu:
+    if not rank.on_gpu or collective not in TUNABLE:
         run()
         return row
     rank.use(everywhere(setting))
@@ -49,16 +50,16 @@ def check(rank: Rank, setting: Setting, run: Callable[[], object]) -> Row:
     return row
 
 
-def usable_settings(rank: Rank, run: Callable[[], object]) -> list[Setting]:
+def usable_settings(rank: Rank, collective: str, run: Callable[[], object]) -> list[Setting]:
     """The default, then each pair of algorithm and protocol that NCCL offers for these calls."""
-    if not rank.on_gpu:
+    if not rank.on_gpu or collective not in TUNABLE:
         return [DEFAULT]
     rank.use(everywhere(DEFAULT))
     offered = set(rank.from_first(watch(rank, run)[0].usable))
-    # Ring and Tree are always listed, so that a missing pair shows up as unavailable.
+    # Ring, and Tree where it exists, are always listed, so that a missing pair is reported.
     offered |= {
         Setting(algorithm=algorithm, protocol=protocol)
-        for algorithm in ("ring", "tree")
+        for algorithm in (("ring", "tree") if collective == "all_reduce" else ("ring",))
         for protocol in ("ll", "ll128", "simple")
     }
     return [DEFAULT, *sorted(offered, key=str)]

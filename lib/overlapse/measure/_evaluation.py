@@ -15,7 +15,7 @@ from overlapse.measure._blocks import block, shuffled, steps_for, time_arms, war
 from overlapse.measure._learning import learn
 from overlapse.measure._proxy import Proxy
 from overlapse.measure._rank import Rank, Row
-from overlapse.measure._sampling import Sampler
+from overlapse.measure._sampler import Cell, Sampler
 from overlapse.measure._transformer import Transformer
 from overlapse.measure._tuning import search, settings_of
 from overlapse.online._options import Effort
@@ -132,35 +132,31 @@ class _Contest:
         """For each band, the setting that runs its largest call fastest on an idle device."""
         rank, space = self._rank, self._space
         if isinstance(space, Buckets):
-            sampler = Sampler(rank, max(space.sizes))
-            size = min(space.sizes, key=lambda n: self._time_us(sampler, n, [DEFAULT])[DEFAULT] / n)
-            return [{"policy": format_policy(Policy(bucket_bytes=size))}]
+            best = self._fastest([Cell("all_reduce", size) for size in space.sizes])
+            return [{"policy": format_policy(Policy(bucket_bytes=best.size_bytes))}]
         rank.use(DEFAULT_POLICY)
         calls, rules = _effect.watch(rank, self._work.arm(DEFAULT_POLICY).step), []
+        counts = sorted({min(n, space.most_channels) for n in (8, 16, 32)})
         for band in dict.fromkeys(slot.band for slot in space.slots):
-            call = max(
-                (
-                    c
-                    for c in calls
-                    if c.collective == band.collective and c.size_bytes <= band.max_bytes
-                ),
-                key=lambda call: call.size_bytes,
-            )
-            counts = sorted({min(n, space.most_channels) for n in (8, 16, 32)})
+            own = [
+                c
+                for c in calls
+                if c.collective == band.collective and c.size_bytes <= band.max_bytes
+            ]
+            call = max(own, key=lambda call: call.size_bytes)
             settings = [
                 DEFAULT,
                 *(replace(cell, channels=n) for cell in call.usable for n in counts),
             ]
-            sampler = Sampler(rank, call.size_bytes, band.collective)
-            times = self._time_us(sampler, call.size_bytes, settings)
-            if (best := min(times, key=times.__getitem__)) != DEFAULT:
-                rules.append(Rule(**band._asdict(), setting=best))
+            best = self._fastest([Cell(band.collective, call.size_bytes, s) for s in settings])
+            if best.setting != DEFAULT:
+                rules.append(Rule(**band._asdict(), setting=best.setting))
         return [{"policy": format_policy(Policy(tuple(rules)))}]
 
-    def _time_us(
-        self, sampler: Sampler, size: int, settings: list[Setting]
-    ) -> dict[Setting, float]:
-        passes = [
-            self._rank.slowest([sampler.time_us(size, s, 4) for s in settings]) for _ in range(3)
-        ]
-        return dict(zip(settings, map(median, zip(*passes, strict=True)), strict=True))
+    def _fastest(self, cells: list[Cell]) -> Cell:
+        """The cell that moves the most bytes a second, in the median of three passes."""
+        rank = self._rank
+        sampler = Sampler(rank, max(cell.size_bytes for cell in cells), [cells[0].collective])
+        passes = [rank.slowest([sampler.time_us(cell, 4) for cell in cells]) for _ in range(3)]
+        times = dict(zip(cells, map(median, zip(*passes, strict=True)), strict=True))
+        return max(cells, key=lambda cell: cell.size_bytes / times[cell])

@@ -22,6 +22,7 @@ def main(job: Job, index: int) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # The launcher asks where a hung rank stands.
     job.beat(index, 0, "starting")
+    os.environ["NCCL_DEBUG_FILE"] = str(job.nccl_log(index))
     try:
         from overlapse.measure._rank import Rank
 

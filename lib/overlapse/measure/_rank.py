@@ -13,6 +13,7 @@ import torch.distributed as dist
 from overlapse._errors import OverlapseError
 from overlapse._files import append_line, read_lines
 from overlapse._jobs import Job
+from overlapse._machine import available_memory
 from overlapse._settings import Policy
 from overlapse.formats import _nccl_debug
 from overlapse.measure._clock import Clock, CudaClock, HostClock
@@ -41,7 +42,6 @@ class Rank:
             local = 0 if self.machine.sharing else int(os.environ["LOCAL_RANK"])
             self.device = torch.device("cuda", local)
             torch.cuda.set_device(self.device)
-            os.environ["NCCL_DEBUG_FILE"] = str(job.nccl_log(self.index))
             if self.machine.sharing == "sockets":
                 os.environ["NCCL_HOSTID"] = f"overlapse-rank-{self.index}"
         self._plugin: Plugin | None = None
@@ -90,6 +90,21 @@ class Rank:
         values = torch.tensor(times, dtype=torch.float64)
         dist.all_reduce(values, dist.ReduceOp.MAX, group=self._control)
         return values.tolist()
+
+    def from_all(self, value: T) -> list[T]:
+        self.beat()
+        values = [value] * self.count
+        dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def room_bytes(self) -> int:
+        """What every rank can still allocate, with a fifth left for NCCL and for checks."""
+        neighbours = self.count // self.machine.nodes
+        if self.on_gpu:
+            free = torch.cuda.mem_get_info()[0] // (neighbours if self.machine.sharing else 1)
+        else:
+            free = available_memory() // neighbours
+        return int(0.8 * min(self.from_all(free)))
 
     def from_first(self, value: T) -> T:
         """Rank 0's value."""

@@ -1,108 +1,112 @@
-"""Matrix products that keep the device busy for a set share of the time."""
+"""Work that keeps a device busy for a set share of the time, and tells how long each piece took."""
 
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from overlapse.measure._clock import Pause
-from overlapse.measure._rank import Rank
+from overlapse.measure._clock import CudaClock, Pause
 
-_QUEUED_PRODUCTS = 24
+_QUEUED_PIECES = 24
+_MEMORY_BYTES = {"cuda": 2**28, "cpu": 2**25}  # Far beyond the last cache.
 
 
-@dataclass
-class Achieved:
-    busy_ms: float = 0.0
-    total_ms: float = 0.0
+class Piece(NamedTuple):
+    """In seconds of `time.monotonic`, which all processes of a machine share."""
 
-    @property
-    def load_pct(self) -> float:
-        return 100 * self.busy_ms / self.total_ms if self.total_ms else 0.0
+    start: float
+    end: float
 
 
 class Stress:
-    """Runs in a thread of the rank, and on a GPU in a stream of its own, as compute in training."""
+    """Runs in a thread, and on a GPU in a stream of its own, as compute does in training.
 
-    def __init__(self, rank: Rank, matrix_size: int) -> None:
-        self._rank = rank
-        self._active = not rank.machine.sharing or rank.index == 0  # One load for each device.
-        shape = (3, matrix_size, matrix_size)
-        self._left, self._right, self._out = torch.randn(shape, device=rank.device).to(rank.dtype)
+    The kind `compute` multiplies matrices, and `memory` streams one buffer into another.
+    """
+
+    def __init__(self, device: torch.device, kinds: list[str], matrix_size: int) -> None:
+        self._device, self._on_gpu = device, device.type == "cuda"
+        like: dict[str, Any] = {"device": device}
+        like["dtype"] = torch.bfloat16 if self._on_gpu else torch.float32
+        self._work: dict[str, Callable[[], object]] = {}
+        if "compute" in kinds:
+            left, right, out = torch.randn(3, matrix_size, matrix_size, **like)
+            self._work["compute"] = partial(torch.mm, left, right, out=out)
+        if "memory" in kinds:
+            source, target = torch.randn(
+                2, _MEMORY_BYTES[device.type] // like["dtype"].itemsize, **like
+            )
+            self._work["memory"] = partial(torch.add, source, 1, out=target)
         self._thread = ThreadPoolExecutor(1)
-        self._product_ms = 0.0
-        if rank.on_gpu and self._active:
-            self._pause = Pause()
+        self._started, self._stop = threading.Event(), threading.Event()
+        self._done: Future[list[Piece]] | None = None
+        self._piece_ms: dict[str, float] = {}
+        if self._on_gpu:
+            self._clock, self._pause = CudaClock(), Pause()
             torch.cuda.synchronize()
             self._thread.submit(self._prepare_stream).result()
-        rank.slowest([0])
 
-    def _product(self) -> None:
-        torch.mm(self._left, self._right, out=self._out)
+    def start(self, kind: str, load: float) -> None:
+        self._started.clear()
+        self._stop.clear()
+        loop = self._feed_stream if self._on_gpu else self._compute
+        self._done = self._thread.submit(loop, kind, (1 - load) / load)
+        self._done.add_done_callback(lambda _: self._started.set())
+        self._started.wait()
+
+    def stop(self) -> list[Piece]:
+        assert self._done is not None
+        self._stop.set()
+        return self._done.result()
 
     def _prepare_stream(self) -> None:
         """cuBLAS allocates on its first use in a thread, which must not meet a waiting kernel."""
-        torch.cuda.set_device(self._rank.device)
+        torch.cuda.set_device(self._device)
         torch.cuda.set_stream(torch.cuda.Stream())
-        clock = self._rank.clock
-        for _ in range(3):
-            start = clock.mark()
-            for _ in range(20):
-                self._product()
-            clock.wait(end := clock.mark())
-        self._product_ms = clock.between_ms(start, end) / 20
+        for kind, work in self._work.items():
+            for _ in range(3):
+                start = self._clock.mark()
+                for _ in range(20):
+                    work()
+                self._clock.wait(end := self._clock.mark())
+            self._piece_ms[kind] = self._clock.between_ms(start, end) / 20
 
-    @contextmanager
-    def running(self, load: float) -> Iterator[Achieved]:
-        """Keep the device busy for the share `load` of the time. The result fills in as it runs."""
-        achieved, stop, started = Achieved(), threading.Event(), threading.Event()
-        if not (load and self._active):
-            yield achieved
-            return
-        loop = self._feed_stream if self._rank.on_gpu else self._compute
-        done = self._thread.submit(loop, (1 - load) / load, achieved, started, stop)
-        done.add_done_callback(lambda _: started.set())
-        started.wait()
-        try:
-            yield achieved
-        finally:
-            stop.set()
-        done.result()
+    def _compute(self, kind: str, rest: float) -> list[Piece]:
+        pieces: list[Piece] = []
+        began, busy = time.monotonic(), 0.0
+        while not self._stop.is_set():
+            start = time.monotonic()
+            self._work[kind]()
+            pieces.append(Piece(start, end := time.monotonic()))
+            self._started.set()
+            busy += end - start
+            self._stop.wait(began + busy * (1 + rest) - end)  # A late wake-up is made good.
+        return pieces
 
-    def _compute(
-        self, rest: float, achieved: Achieved, started: threading.Event, stop: threading.Event
-    ) -> None:
-        started.set()
-        while not stop.is_set():
-            start = time.perf_counter()
-            self._product()
-            busy = time.perf_counter() - start
-            stop.wait(busy * rest)
-            achieved.busy_ms += busy * 1e3
-            achieved.total_ms += (time.perf_counter() - start) * 1e3
-
-    def _feed_stream(
-        self, rest: float, achieved: Achieved, started: threading.Event, stop: threading.Event
-    ) -> None:
-        clock = self._rank.clock
+    def _feed_stream(self, kind: str, rest: float) -> list[Piece]:
+        clock, pieces = self._clock, []
         queued: deque[tuple[Any, Any]] = deque()
-        first = clock.mark()
-        while queued or not stop.is_set():
-            if not stop.is_set():
+        clock.wait(first := clock.mark())
+        origin, piece_ms = time.monotonic(), self._piece_ms[kind]
+        while queued or not self._stop.is_set():
+            if not self._stop.is_set():
                 start = clock.mark()
-                self._product()
+                self._work[kind]()
                 queued.append((start, clock.mark()))
                 if rest:
-                    self._pause(self._product_ms * rest)
-            if stop.is_set() or len(queued) == _QUEUED_PRODUCTS:
-                started.set()
+                    self._pause(piece_ms * rest)
+            if queued and (self._stop.is_set() or len(queued) == _QUEUED_PIECES):
+                self._started.set()
                 start, end = queued.popleft()
                 clock.wait(end)
-                achieved.busy_ms += clock.between_ms(start, end)
-                achieved.total_ms = clock.between_ms(first, end)
+                begun, took_ms = (
+                    origin + clock.between_ms(first, start) / 1e3,
+                    clock.between_ms(start, end),
+                )
+                pieces.append(Piece(begun, begun + took_ms / 1e3))
+        return pieces

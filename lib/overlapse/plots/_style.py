@@ -54,6 +54,10 @@ def colour(setting: str) -> Any:
     algorithm, protocol, *_ = [*setting.split("/"), ""]
     if algorithm in _FAMILIES and protocol in PROTOCOLS:
         return sns.color_palette(_FAMILIES[algorithm], 4)[1 + PROTOCOLS.index(protocol)]
+    if algorithm in _FAMILIES:
+        return sns.color_palette(_FAMILIES[algorithm], 4)[2]
+    if algorithm in PROTOCOLS:
+        return sns.color_palette("Greens", 4)[1 + PROTOCOLS.index(algorithm)]
     return INK if setting == "default" else "#029e73"
 
 

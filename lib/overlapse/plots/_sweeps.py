@@ -1,76 +1,77 @@
-"""Figures over message size. Lines are medians over blocks, and bands span their middle half."""
+"""Pieces of figures over size. Lines are medians over blocks, and bands their middle half."""
 
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pandas as pd
 import seaborn as sns
+from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from overlapse._collectives import format_size
+from overlapse._collectives import COLLECTIVES, format_size
 from overlapse.plots import _style
 
 
-def _lines(axes: Any, samples: pd.DataFrame, y: str, hue: str, palette: dict[str, Any]) -> None:
-    sns.lineplot(
-        samples,
-        x="size_bytes",
-        y=y,
-        hue=hue,
-        hue_order=list(palette),
-        palette=palette,
-        estimator="median",
-        errorbar=("pi", 50),
-        marker="o",
-        markersize=5,
-        ax=axes,
-    )
-    axes.lines[0].set(zorder=3)  # The default, or the idle device, is never hidden.
-    _style.size_axis(axes, samples["size_bytes"])
-    _style.legend_beside(axes, hue.capitalize())
+def collectives_in(table: pd.DataFrame) -> list[str]:
+    return [name for name in COLLECTIVES if name in set(table["collective"])]
 
 
-def latency(samples: pd.DataFrame, hardware: str) -> Figure:
-    with _style.canvas("All-reduce time by size", hardware) as (figure, axes):
-        _lines(axes, samples, "time_us", "setting", _style.palette(samples["setting"]))
-        _style.log_axis(axes, "y")
-        axes.set_ylabel("Time (µs)")
-    return figure
+@contextmanager
+def panels(
+    title: str, hardware: str, names: Sequence[str], most_columns: int = 3
+) -> Iterator[tuple[Figure, dict[str, Axes]]]:
+    """A titled panel for each name, and one legend for all."""
+    columns = min(most_columns, len(names))
+    rows = math.ceil(len(names) / columns)
+    grid = {"nrows": rows, "ncols": columns, "squeeze": False, "sharey": True}
+    size = (11, 1.2 + 3.1 * rows) if columns > 1 else (9, 1 + 3.8 * rows)
+    with _style.canvas(title, hardware, size, **grid) as (figure, cells):
+        named = dict(zip(names, cells.flat, strict=False))
+        for name, axes in named.items():
+            axes.set_title(name, loc="left", fontsize=10)
+        for axes in cells.flat[len(names) :]:
+            axes.set_axis_off()
+        yield figure, named
+        entries = {
+            label: handle
+            for axes in named.values()
+            for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+        }
+        figure.legend(entries.values(), entries, loc="outside right center", frameon=False)
 
 
-def bandwidth(samples: pd.DataFrame, hardware: str) -> Figure:
-    with _style.canvas("All-reduce bus bandwidth by size", hardware) as (figure, axes):
-        _lines(axes, samples, "busbw_gb_s", "setting", _style.palette(samples["setting"]))
-        axes.set(ylabel="Bus bandwidth (GB/s)", ylim=(0, None))
-    return figure
-
-
-def bandwidth_under_stress(samples: pd.DataFrame, hardware: str) -> Figure:
-    with _style.canvas("The default's bus bandwidth under stress", hardware) as (figure, axes):
-        default = samples[samples["setting"] == "default"]
-        _lines(axes, default, "busbw_gb_s", "stress", _style.STRESS)
-        axes.set(ylabel="Bus bandwidth (GB/s)", ylim=(0, None))
-    return figure
-
-
-def slowdown(summary: pd.DataFrame, hardware: str) -> Figure:
-    levels = list(_style.STRESS)[1:]
-    height = 1.4 + len(levels) * (0.45 + 0.26 * summary["setting"].nunique())
-    norm = LogNorm(1, max(2, summary["slowdown"].max()), clip=True)
-    title = "Time under stress, as a multiple of the idle time"
-    with _style.canvas(title, hardware, (9, height), nrows=len(levels), sharex=True) as (
-        figure,
-        rows,
-    ):
-        for level, axes in zip(levels, rows, strict=True):
-            cells = summary[summary["stress"] == level]
-            table = cells.pivot_table(index="setting", columns="size_bytes", values="slowdown")
-            table = table.rename(columns=format_size)
-            sns.heatmap(
-                table, annot=True, fmt=".1f", cmap="rocket_r", norm=norm, cbar=False, ax=axes
+def lines(axes: Axes, samples: pd.DataFrame, y: str, hue: str, colours: Mapping[str, Any]) -> None:
+    for name, colour in colours.items():
+        values = samples[samples[hue] == name].groupby("size_bytes")[y]
+        if len(middle := values.median()):
+            on_top = 3 if name in ("default", "idle") else 2
+            style = ":" if name.endswith("ch") else "-"
+            axes.plot(
+                middle.index, middle, "o", ls=style, color=colour, ms=3.5, label=name, zorder=on_top
             )
-            axes.set(xlabel="", ylabel="")
-            axes.set_title(f"{level.capitalize()} stress", loc="left", fontsize=10)
-            axes.tick_params(axis="y", rotation=0)
-        rows[-1].set_xlabel("Message size")
-    return figure
+            low, high = values.quantile(0.25), values.quantile(0.75)
+            axes.fill_between(middle.index, low, high, color=colour, alpha=0.15, lw=0)
+    sizes = sorted(set(samples["size_bytes"]))
+    _style.size_axis(axes, sizes[:: 1 + (len(sizes) - 1) // 5])
+    axes.tick_params(axis="x", labelsize=8)
+
+
+def heatmap(axes: Axes, table: pd.DataFrame, top: float, digits: int = 1) -> None:
+    """Ratios by size, from 1 upwards."""
+    table = table.iloc[:, :: -(1 + (table.shape[1] - 1) // 14)].iloc[:, ::-1]
+    look: dict[str, Any] = {"cmap": "rocket_r", "norm": LogNorm(1, max(1.5, top), clip=True)}
+    sns.heatmap(
+        table.rename(columns=format_size),
+        annot=True,
+        fmt=f".{digits}f",
+        cbar=False,
+        annot_kws={"fontsize": 8},
+        ax=axes,
+        **look,
+    )
+    axes.set(xlabel="", ylabel="")
+    axes.grid(False)
+    axes.tick_params(labelsize=8, rotation=0)

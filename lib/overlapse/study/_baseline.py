@@ -1,128 +1,218 @@
-"""Phase 1: all-reduce on an idle device."""
+"""Phase 1: collectives on an idle device."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from statistics import geometric_mean
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from overlapse._collectives import bus_factor, format_size
+from overlapse._collectives import COLLECTIVES, format_size
+from overlapse._files import append_line
 from overlapse._machine import Machine
-from overlapse.plots import _sweeps
-from overlapse.study import _pairs
-from overlapse.study._parameters import Parameters, check_order, parameter, positive, size, whole
+from overlapse.plots import _baseline
+from overlapse.study import _curves, _pairs
 from overlapse.study._phase import Phase
-
-USED = ["status", "used_algorithm", "used_protocol", "used_channels", "wrong"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class SweepParameters(Parameters):
-    min_size: int = parameter("1KiB", size)
-    max_size: int | None = parameter(None, size)
-    size_factor: int = parameter(4, whole(2))
-    blocks: int = parameter(10, whole(4))
-    block_ms: float | None = parameter(None, positive)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_order("min_size", self.min_size, "max_size", self.max_size)
-
-    def defaults_for(self, machine: Machine) -> dict[str, Any]:
-        largest = 2**28 if machine.backend == "nccl" and machine.sharing != "sockets" else 2**24
-        return {
-            "max_size": max(largest, self.min_size),
-            "block_ms": 4 if machine.backend == "nccl" else 40,
-        }
-
-    def sweep(self) -> dict[str, Any]:
-        """Arguments for the ranks."""
-        assert self.max_size is not None
-        sizes = [self.min_size]
-        while sizes[-1] < self.max_size:
-            sizes.append(min(self.max_size, sizes[-1] * self.size_factor))
-        return {"sizes": sizes, "blocks": self.blocks, "block_ms": self.block_ms}
-
-
-def with_bandwidths(table: pd.DataFrame, ranks: int) -> pd.DataFrame:
-    algbw = table["size_bytes"] / table["time_us"] / 1e3
-    return table.assign(algbw_gb_s=algbw, busbw_gb_s=algbw * bus_factor("all_reduce", ranks))
-
-
-def check_findings(checks: pd.DataFrame) -> list[str]:
-    findings = []
-    for status, words in (("wrong", "gave WRONG sums"), ("unavailable", "unavailable here")):
-        if names := list(checks.loc[checks["status"] == status, "setting"].unique()):
-            findings.append(f"Not timed, since {words}: {', '.join(names)}.")
-    return findings
+from overlapse.study._sweeps import (
+    CELL,
+    USED,
+    SweepParameters,
+    check_findings,
+    described,
+    import_files,
+    with_bandwidths,
+)
+from overlapse.study._topology import topology
 
 
 class Baseline(Phase[SweepParameters]):
-    """All-reduce latency and bandwidth by size, for the default and each algorithm and protocol.
+    """Time and bandwidth by size, for the default and each algorithm, protocol and channel count.
 
-    Tables: summary, samples. Figures: latency, bandwidth.
+    Tables: summary, choices, model, single-calls, topology, samples. Figures: latency, bandwidth,
+    and where there is more than the default, loss and ring-and-tree.
     """
 
     _name = "baseline"
     _title = "Baseline"
-    _question = "How fast is all-reduce on an idle device, and is the default the fastest setting?"
+    _question = (
+        "How fast are collectives on an idle device, and is the default the fastest setting?"
+    )
     _method_limits = (
-        "Calls run back to back on one buffer, in place, so small ones stay in cache.",
+        "Calls run back to back on the same buffers, so small ones stay in cache.",
         "Nothing else runs on the device, which is never so in training.",
     )
     _parameter_type = SweepParameters
 
+    def _import(self, asked: SweepParameters) -> tuple[Machine, list[dict[str, Any]]] | None:
+        if asked.files is None:
+            return None
+        return import_files(asked.files, "setting", lambda name, _: (name or "default").lower())
+
     def _launches(self) -> None:
-        self._launch("_sampling:sweep", **self._p.sweep(), loads={"idle": 0}, matrix_size=0)
+        self._launch("_baseline:baseline", grid=self._p.grid(), blocks=self._p.blocks)
+        if self._machine.backend == "nccl" and self._rows("topology").empty:
+            record = {"key": "topology", "rows": topology(self._run.folder(self._name) / "logs")}
+            append_line(self._run.samples_file(self._name), record)
+            del self._records
 
     def _tables(self) -> dict[str, Callable[[], pd.DataFrame]]:
         return {
             "summary": self._summary,
-            "samples": lambda: self._rows("block").drop(columns=["stress", "load_pct"]),
+            "choices": self._choices,
+            "model": self._model,
+            "single-calls": lambda: self._rows("single").drop(
+                columns=["block", "setting"], errors="ignore"
+            ),
+            "topology": lambda: self._rows("topology").drop(columns="block", errors="ignore"),
+            "samples": lambda: described(self._rows("block"), self._machine, self._p.dtype),
         }
 
     def _figures(self) -> dict[str, Callable[[], Figure]]:
-        samples = with_bandwidths(self.table("samples"), self._machine.ranks)
-        return {
-            "latency": lambda: _sweeps.latency(samples, self.hardware),
-            "bandwidth": lambda: _sweeps.bandwidth(samples, self.hardware),
+        samples, label = self.table("samples"), self.hardware
+        figures = {
+            "latency": lambda: _baseline.latency(samples, self.table("model"), label),
+            "bandwidth": lambda: _baseline.bandwidth(samples, label),
         }
+        if len(choices := self.table("choices")):
+            figures["loss"] = lambda: _baseline.loss(choices, label)
+        if len(trees := self._tree_over_ring()):
+            figures["ring-and-tree"] = lambda: _baseline.ring_and_tree(trees, label)
+        return figures
 
+    @cached_property
     def _times(self) -> dict[Any, pd.DataFrame]:
-        groups = self.table("samples").groupby("size_bytes")
-        return {size: _pairs.by_block(rows, "setting", "time_us") for size, rows in groups}
+        """For each collective and size, a row for each block and a column for each setting."""
+        groups = self.table("samples").groupby(["collective", "size_bytes"])
+        ordered = sorted(
+            groups, key=lambda group: (COLLECTIVES.index(str(group[0][0])), group[0][1])
+        )
+        return {key: _pairs.by_block(rows, "setting", "time_us") for key, rows in ordered}
 
     def _summary(self) -> pd.DataFrame:
-        timed = pd.DataFrame(
-            {"size_bytes": size_bytes, "setting": name, "time_us": times[name].median()}
-            | _pairs.columns("speedup", _pairs.ratio(times, "default", name))
-            for size_bytes, times in self._times().items()
-            for name in times.columns
+        rows = []
+        for (collective, size_bytes), times in self._times.items():
+            for name in times.columns:
+                row = dict(zip(CELL, (collective, size_bytes, name), strict=True))
+                row["time_us"] = times[name].median()
+                if "default" in times:
+                    row |= _pairs.compared(
+                        "speedup", times, "default", name, not self._machine.source
+                    )
+                rows.append(row)
+        timed = with_bandwidths(pd.DataFrame(rows), self._machine.ranks)
+        if self._machine.source:
+            return timed.reindex(columns=[*timed, *USED]).assign(status="ok")
+        return self._rows("check")[[*CELL, *USED]].merge(timed, how="left")
+
+    def _defaults(self) -> dict[str, pd.DataFrame]:
+        """Each collective's curve under the default, or under a file's first setting without it."""
+        summary = self.table("summary").dropna(subset="time_us")
+        curves = {}
+        for collective, rows in summary.groupby("collective", sort=False):
+            name = "default" if "default" in set(rows["setting"]) else rows["setting"].iloc[0]
+            curves[str(collective)] = rows[rows["setting"] == name]
+        return curves
+
+    def _choices(self) -> pd.DataFrame:
+        """What the default ran at each size, and its time over that of the best forced setting."""
+        contested = {key: t for key, t in self._times.items() if "default" in t and t.shape[1] > 1}
+        used = self.table("summary").query("setting == 'default'").set_index(CELL[:2])
+        rows = []
+        for key, times in contested.items():
+            ran = used.loc[key, ["used_algorithm", "used_protocol"]].dropna()
+            row = dict(zip(CELL[:2], key, strict=True)) | {"default_ran": "/".join(ran)}
+            row["default_channels"] = used.loc[key, "used_channels"]
+            if self._machine.source:
+                best = str(times.median().idxmin())
+                loss = _pairs.compared("loss", times, "default", best, paired=False)
+            else:  # The intervals are widened, since luck could win at any of the sizes.
+                best, gain = _pairs.held_out_best(times, 1 - 0.05 / len(contested))
+                loss = _pairs.columns("loss", gain)
+            rows.append(row | {"best": best} | loss)
+        return pd.DataFrame(rows)
+
+    def _model(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {"collective": collective, "peak_busbw_gb_s": curve["busbw_gb_s"].max()}
+            | _curves.latency_and_bandwidth(curve)
+            | {"half_bandwidth_bytes": _curves.size_reaching(curve, 0.5)}
+            for collective, curve in self._defaults().items()
         )
-        checks = self._rows("check")[["size_bytes", "setting", *USED]]
-        table = checks.merge(with_bandwidths(timed, self._machine.ranks), how="left")
-        return table.assign(collective="all_reduce", ranks=self._machine.ranks)
+
+    def _tree_over_ring(self) -> pd.DataFrame:
+        """For all-reduce, the time of each algorithm's best setting."""
+        rows = self.table("summary").query("collective == 'all_reduce'").dropna(subset="time_us")
+        algorithms = rows["setting"].str.partition("/")[0] if len(rows) else rows["setting"]
+        best = rows.assign(algorithm=algorithms).pivot_table(
+            index="size_bytes", columns="algorithm", values="time_us", aggfunc="min"
+        )
+        if not {"ring", "tree"} <= set(best.columns):
+            return pd.DataFrame()
+        return (best["tree"] / best["ring"]).dropna().rename("ratio").reset_index()
 
     def _findings(self) -> list[str]:
-        summary, times = self.table("summary"), self._times()
-        default = summary[summary["setting"] == "default"]
-        small, peak = default.iloc[0], default.sort_values("busbw_gb_s").iloc[-1]
-        findings = [
-            f"By default, {format_size(small.size_bytes)} takes {small.time_us:.1f} µs, and bus "
-            f"bandwidth peaks at {peak.busbw_gb_s:.3g} GB/s at {format_size(peak.size_bytes)}."
-        ]
-        if summary["setting"].nunique() > 1:
-            # The intervals are widened for the number of sizes, at each of which luck could win.
-            bests = {s: _pairs.held_out_best(t, 1 - 0.05 / len(times)) for s, t in times.items()}
-            wins = [
-                f"{format_size(size_bytes)} ({name}, {gain.value:.2f}x)"
-                for size_bytes, (name, gain) in bests.items()
-                if gain.wins
+        findings = []
+        for collective, curve in self._defaults().items():
+            small, peak = curve.iloc[0], curve.sort_values("busbw_gb_s").iloc[-1]
+            findings.append(
+                f"{collective}: {format_size(small.size_bytes)} takes {small.time_us:.1f} µs, and "
+                f"bus bandwidth peaks at {peak.busbw_gb_s:.2f} GB/s at "
+                f"{format_size(peak.size_bytes)}."
+            )
+        findings += self._choice_findings() + self._bucket_advice()
+        if len(trees := self._tree_over_ring()):
+            ahead = [format_size(size) for size in trees.loc[trees["ratio"] < 0.95, "size_bytes"]]
+            findings.append(
+                f"Tree takes {geometric_mean(trees['ratio']):.2f}x the time of Ring over all "
+                f"sizes, and is 5% or more ahead at {', '.join(ahead) or 'none'}."
+            )
+        if len(links := self.table("topology")):
+            findings += [f"{row['what']}: {row['found']}." for row in links.to_dict("records")]
+        skipped = list(self._rows("skipped").get("size_bytes", []))
+        return findings + check_findings(self.table("summary"), skipped)
+
+    def _choice_findings(self) -> list[str]:
+        choices = self.table("choices")
+        if choices.empty:
+            return []
+        findings = []
+        for collective, rows in choices[choices["default_ran"] != ""].groupby(
+            "collective", sort=False
+        ):
+            ran = list(zip(rows["size_bytes"], rows["default_ran"], strict=True))
+            switches = [
+                f"{b} by {format_size(size)}" for (_, a), (size, b) in pairwise(ran) if a != b
             ]
             findings.append(
-                f"Chosen on half of the blocks and checked on the rest, a forced setting beats the "
-                f"default at {len(wins)} of {len(times)} sizes"
-                f"{': ' if wins else ''}{', '.join(wins)}."
+                f"For {collective} the default runs {', then '.join([ran[0][1], *switches])}."
             )
-        return findings + check_findings(summary)
+        beaten = (
+            choices[choices["loss"] > 1.05]
+            if self._machine.source
+            else choices[choices["loss_low"] > 1]
+        )
+        how = "by 5% or more" if self._machine.source else "on blocks that did not choose it"
+        finding = (
+            f"Another setting beats the default {how} at {len(beaten)} of {len(choices)} sizes"
+        )
+        if len(beaten):
+            worst = beaten.sort_values("loss").iloc[-1]
+            where = f"{worst.collective} of {format_size(worst.size_bytes)}"
+            finding += f", most for {where}: {worst.best}, {worst.loss:.2f}x"
+        return [*findings, f"{finding}."]
+
+    def _bucket_advice(self) -> list[str]:
+        curve = self._defaults().get("all_reduce")
+        if curve is None or math.isnan(half := _curves.size_reaching(curve, 0.5)):
+            return []
+        # By the model, a message n times that size gets n / (n + 1) of the bandwidth.
+        about = format_size(2 ** round(math.log2(half), 1))
+        advice = (
+            f"All-reduce reaches half its peak at about {about}, so gradient buckets of "
+            f"{math.ceil(4 * half / 2**20)} MiB or more should get 80% of it."
+        )
+        rising = " Bandwidth still rises at the largest size, so take these as lower bounds."
+        return [advice + rising * _curves.still_rising(curve)]

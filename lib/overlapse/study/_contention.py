@@ -1,87 +1,213 @@
-"""Phase 2: all-reduce beside matrix products."""
+"""Phase 2: collectives and other work on one device, and what each costs the other."""
 
-import statistics
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from overlapse._collectives import format_size
+from overlapse._errors import OverlapseError
 from overlapse._machine import Machine
-from overlapse.plots import _sweeps
+from overlapse.plots import _contention
 from overlapse.study import _pairs
-from overlapse.study._baseline import SweepParameters, check_findings, with_bandwidths
-from overlapse.study._parameters import parameter, whole
+from overlapse.study._parameters import one_of, parameter, several, whole
 from overlapse.study._phase import Phase
+from overlapse.study._sweeps import (
+    CELL,
+    SweepParameters,
+    check_findings,
+    collectives,
+    described,
+    import_files,
+    with_bandwidths,
+)
 
-# The share of the time for which matrix products run.
-LOADS = {"idle": 0.0, "low": 0.25, "medium": 0.5, "high": 1.0}
+LOADS = {"low": 0.25, "medium": 0.5, "high": 1.0}  # The share of the time for which stress runs.
+_KINDS = {"compute": "compute-bound", "memory": "memory-bound"}
+_SOURCES = {"stream": "in the same process", "process": "from another process"}
+_TELEMETRY = ["time_s", "utilisation_pct", "clock_mhz", "power_w"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ContentionParameters(SweepParameters):
-    blocks: int = parameter(6, whole(4))
+    collectives: tuple[str, ...] = parameter(("all_reduce",), collectives)
+    size_factor: int = parameter(16, whole(2))
+    stress_kinds: tuple[str, ...] = parameter(tuple(_KINDS), several(one_of(*_KINDS)))
+    stress_sources: tuple[str, ...] = parameter(("stream",), several(one_of(*_SOURCES)))
     stress_matrix_size: int | None = parameter(None, whole(16, 32768))
 
     def defaults_for(self, machine: Machine) -> dict[str, Any]:
-        matrix_size = 4096 if machine.backend == "nccl" else 384
+        matrix_size = None if machine.source else 4096 if machine.backend == "nccl" else 384
         return super().defaults_for(machine) | {"stress_matrix_size": matrix_size}
 
 
-class Contention(Phase[ContentionParameters]):
-    """All-reduce under low, medium and high matrix-product stress, beside an idle device.
+def _level(name: str | None, path: Path) -> str:
+    """A file's level of stress, from its label or else from a word in its name."""
+    if name is not None:
+        return str(one_of("idle", *LOADS)(name))
+    found = set(re.split(r"[^a-z]+", path.stem.lower())) & {"idle", *LOADS}
+    if len(found) != 1:
+        raise OverlapseError(
+            f"the name of {path} does not say its stress. "
+            f"Write idle={path}, or low, medium or high."
+        )
+    return found.pop()
 
-    Tables: summary, samples. Figures: bandwidth, slowdown.
+
+class Contention(Phase[ContentionParameters]):
+    """Collectives under low, medium and high stress, and what they cost that stress.
+
+    Tables: summary, telemetry, samples. Figures: bandwidth, slowdown, and where they were measured,
+    work-slowdown and telemetry.
     """
 
     _name = "contention"
     _title = "Contention"
-    _question = "How much does compute on the same device slow all-reduce?"
+    _question = "How much do a collective and other work on the same device slow each other?"
     _method_limits = (
-        "The stress is one kind of work: square matrix products in the ranks' own processes.",
-        "This times the collective alone. What it costs the compute shows in the iteration proxy.",
+        "The stress is square matrix products, or one large buffer streamed into another. Rank 0's "
+        "stands for all.",
+        "Collectives run back to back here, so the work is slowed for all of the time. In training "
+        "it is slowed only while one runs, which the iteration proxy shows.",
     )
     _parameter_type = ContentionParameters
 
+    def _import(self, asked: ContentionParameters) -> tuple[Machine, list[dict[str, Any]]] | None:
+        if asked.files is None:
+            return None
+        machine, records = import_files(asked.files, "stress", _level)
+        cells: dict[bool, set[tuple[Any, ...]]] = {True: set(), False: set()}
+        for row in (row for record in records for row in record["rows"]):
+            cells[row["stress"] == "idle"].add(tuple(row[name] for name in CELL))
+        if not cells[True] & cells[False]:
+            raise OverlapseError(
+                "a slowdown needs an idle file and a stressed one that share a collective and size"
+            )
+        return machine, records
+
     def _launches(self) -> None:
-        stress = {"loads": LOADS, "matrix_size": self._p.stress_matrix_size}
-        self._launch("_sampling:sweep", **self._p.sweep(), **stress)
+        self._launch(
+            "_contention:contention",
+            grid=self._p.grid(),
+            blocks=self._p.blocks,
+            loads=LOADS,
+            kinds=self._p.stress_kinds,
+            sources=self._p.stress_sources,
+            matrix_size=self._p.stress_matrix_size,
+        )
 
     def _tables(self) -> dict[str, Callable[[], pd.DataFrame]]:
-        return {"summary": self._summary, "samples": lambda: self._rows("block")}
+        return {"summary": self._summary, "telemetry": self._telemetry, "samples": self._samples}
 
     def _figures(self) -> dict[str, Callable[[], Figure]]:
-        samples = with_bandwidths(self.table("samples"), self._machine.ranks)
-        return {
-            "bandwidth": lambda: _sweeps.bandwidth_under_stress(samples, self.hardware),
-            "slowdown": lambda: _sweeps.slowdown(self.table("summary"), self.hardware),
+        summary, label = self.table("summary"), self.hardware
+        figures = {
+            "bandwidth": lambda: _contention.bandwidth(self.table("samples"), label),
+            "slowdown": lambda: _contention.slowdown(summary, label),
         }
+        if summary["work_slowdown"].notna().any():
+            figures["work-slowdown"] = lambda: _contention.work_slowdown(summary, label)
+        if len(telemetry := self.table("telemetry")):
+            figures["telemetry"] = lambda: _contention.telemetry(telemetry, label)
+        return figures
+
+    def _samples(self) -> pd.DataFrame:
+        rows = self._rows("block")
+        rows = rows[rows["time_us"].notna()].drop(columns=_TELEMETRY, errors="ignore")
+        if self._machine.source:
+            what: Any = "stress"
+        else:
+            what = (rows["kind"].map(_KINDS) + " stress " + rows["source"].map(_SOURCES)).fillna("")
+            rows = rows.drop(columns=["kind", "source"])
+        rows = rows.assign(what=what).astype({"size_bytes": int})
+        rows.loc[rows["stress"] == "idle", "what"] = ""
+        return described(rows.reset_index(drop=True), self._machine, self._p.dtype)
+
+    def _telemetry(self) -> pd.DataFrame:
+        rows = self._rows("block").reindex(columns=["stress", "kind", "source", *_TELEMETRY])
+        rows = rows.dropna(subset="time_s").reset_index(drop=True)
+        return rows.assign(time_s=rows["time_s"] - rows["time_s"].min())
 
     def _summary(self) -> pd.DataFrame:
         samples, rows = self.table("samples"), []
-        load = samples.groupby("stress")["load_pct"].median()
-        for (size_bytes, setting), cell in samples.groupby(["size_bytes", "setting"]):
-            times = _pairs.by_block(cell, "stress", "time_us")
-            rows += [
-                {"size_bytes": size_bytes, "setting": setting, "stress": level}
-                | {"load_pct": load[level], "time_us": times[level].median()}
-                | _pairs.columns("slowdown", _pairs.ratio(times, level, "idle"))
-                for level in LOADS
-            ]
+        samples = samples.reindex(
+            columns=list(dict.fromkeys([*samples, "load_pct", "work_ms", "work_alone_ms"]))
+        )
+        for cell, timed in samples.groupby(CELL):
+            idle = timed[timed["stress"] == "idle"]
+            for (what, level), own in timed[timed["stress"] != "idle"].groupby(["what", "stress"]):
+                if idle.empty:
+                    continue
+                times = _pairs.by_block(pd.concat([idle, own]), "stress", "time_us")
+                work = (own["work_ms"] / own["work_alone_ms"]).astype(float).dropna()
+                rows.append(
+                    dict(zip(CELL, cell, strict=True))
+                    | {
+                        "what": what,
+                        "stress": level,
+                        "load_pct": own["load_pct"].astype(float).mean(),
+                    }
+                    | {"idle_us": idle["time_us"].median(), "time_us": own["time_us"].median()}
+                    | _pairs.compared(
+                        "slowdown", times, str(level), "idle", not self._machine.source
+                    )
+                    | {"work_slowdown": work.median() if len(work) else float("nan")}
+                )
         table = with_bandwidths(pd.DataFrame(rows), self._machine.ranks)
-        return table.assign(collective="all_reduce", ranks=self._machine.ranks)
+        return table.sort_values(
+            "stress", key=lambda s: s.map(LOADS), kind="stable", ignore_index=True
+        )
 
     def _findings(self) -> list[str]:
         summary, findings = self.table("summary"), []
-        for level in list(LOADS)[1:]:
-            rows = summary[(summary["setting"] == "default") & (summary["stress"] == level)]
-            last = rows.iloc[-1]
-            findings.append(
-                f"Under {level} stress (products running {last.load_pct:.0f}% of the time) the "
-                f"default takes {statistics.geometric_mean(rows['slowdown']):.2f}x its idle time "
-                f"over all sizes, and {last.slowdown:.2f}x at {format_size(last.size_bytes)} "
-                f"(95% interval {last.slowdown_low:.2f} to {last.slowdown_high:.2f})."
+        setting = "default" if "default" in set(summary["setting"]) else summary["setting"].iloc[0]
+        for (collective, what), rows in summary[summary["setting"] == setting].groupby(
+            ["collective", "what"]
+        ):
+            largest = rows[rows["size_bytes"] == rows["size_bytes"].max()]
+            levels = "/".join(largest["stress"])
+            overall = [
+                geometric_mean(own["slowdown"]) for _, own in rows.groupby("stress", sort=False)
+            ]
+            loads = "/".join(f"{load:.0f}" for load in largest["load_pct"].dropna())
+            finding = (
+                f"Under {levels} {what}{f', busy {loads}% of the time' if loads else ''}, "
+                f"{collective} takes {_each(overall)} its idle time over all sizes, and "
+                f"{_each(largest['slowdown'])} at {format_size(largest['size_bytes'].iloc[0])}."
             )
-        return findings + check_findings(self._rows("check"))
+            if largest["work_slowdown"].notna().all():
+                finding += (
+                    f" At that size the work takes {_each(largest['work_slowdown'])} its own."
+                )
+            findings.append(finding)
+        findings += self._gentlest(summary)
+        if "process" in self._p.stress_sources and self._machine.gpu and not self._machine.source:
+            state, how = ("on", "ran beside") if self._machine.mps else ("off", "took turns with")
+            findings.append(f"MPS was {state}, so the other process {how} the ranks.")
+        if self._machine.source:
+            return findings
+        skipped = list(self._rows("skipped").get("size_bytes", []))
+        return findings + check_findings(self._rows("check"), skipped)
+
+    def _gentlest(self, summary: pd.DataFrame) -> list[str]:
+        findings = []
+        hardest = summary[summary["stress"] == "high"].dropna(subset="work_slowdown")
+        for (collective, what), rows in hardest.groupby(["collective", "what"]):
+            rows = rows[rows["size_bytes"] == rows["size_bytes"].max()].sort_values("work_slowdown")
+            if len(rows) > 1:
+                least, most = rows.iloc[0], rows.iloc[-1]
+                findings.append(
+                    f"The largest {collective} slows high {what} least under {least.setting} "
+                    f"({least.work_slowdown:.2f}x), and most under {most.setting} "
+                    f"({most.work_slowdown:.2f}x)."
+                )
+        return findings
+
+
+def _each(ratios: Any) -> str:
+    return "/".join(f"{ratio:.2f}" for ratio in ratios) + "x"

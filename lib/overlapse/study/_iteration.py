@@ -13,9 +13,9 @@ from overlapse._settings import MAX_CHANNELS
 from overlapse._workloads import ProxyShape
 from overlapse.plots import _steps
 from overlapse.study import _pairs
-from overlapse.study._baseline import USED, check_findings, with_bandwidths
 from overlapse.study._parameters import Parameters, parameter, positive, several, size, whole
 from overlapse.study._phase import Phase
+from overlapse.study._sweeps import USED, check_findings, with_bandwidths
 
 _PARTS = ("compute alone", "communication alone", "in series", "default")
 

@@ -20,6 +20,7 @@ NOTEBOOKS = {
     "iteration-proxy": ("phase3-iteration-proxy", "IterationProxy"),
     "tuner": ("phase4-tuner", "Tuning"),
     "evaluation": ("phase4-tuner", "Evaluation"),
+    "collectives-tour": ("notebooks", "CollectivesTour"),
 }
 STUDY = ("baseline", "contention", "iteration-proxy", "tuner")
 FOLDERS = tuple(dict.fromkeys(folder for folder, _ in NOTEBOOKS.values()))

@@ -1,5 +1,7 @@
 """Paired comparisons on tables of blocks."""
 
+import math
+
 import pandas as pd
 
 from overlapse._stats import Ratio, paired_ratio
@@ -24,6 +26,15 @@ def ratio(times: pd.DataFrame, over: str, under: str, confidence: float = 0.95) 
 
 def columns(name: str, value: Ratio) -> dict[str, float]:
     return {name: value.value, f"{name}_low": value.low, f"{name}_high": value.high}
+
+
+def compared(
+    name: str, times: pd.DataFrame, over: str, under: str, paired: bool
+) -> dict[str, float]:
+    """As `columns`. Runs that were not paired give a ratio of medians and no interval."""
+    if paired:
+        return columns(name, ratio(times, over, under))
+    return columns(name, Ratio(times[over].median() / times[under].median(), math.nan, math.nan, 0))
 
 
 def held_out_best(times: pd.DataFrame, confidence: float = 0.95) -> tuple[str, Ratio]:

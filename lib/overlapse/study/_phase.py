@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import time
 from collections.abc import Mapping
 from functools import cached_property
@@ -30,10 +31,14 @@ class Phase(Results, Generic[P]):
 
     def __init__(self, **parameters: Any) -> None:
         asked = self._parameter_type.of(parameters)
+        self._source: Run | None = None
+        self._imported: list[dict[str, Any]] | None = None
         if asked.from_run is None:
-            self._machine = detect(asked.backend, asked.ranks, asked.nccl_library, asked.mps)
+            if imported := self._import(asked):
+                self._machine, self._imported = imported
+            else:
+                self._machine = detect(asked.backend, asked.ranks, asked.nccl_library, asked.mps)
             self._p = asked.resolved(self._machine)
-            self._source = None
         else:
             self._source = Run.existing(asked.from_run)
             entry = self._finished_entry(self._source)
@@ -63,6 +68,10 @@ class Phase(Results, Generic[P]):
 
     def _launches(self) -> None:
         raise NotImplementedError
+
+    def _import(self, asked: P) -> tuple[Machine, list[dict[str, Any]]] | None:
+        """The records of samples, where the parameters name files to read in place of measuring."""
+        return None
 
     def _check_ready(self) -> None:
         self._finished_entry(self._run)
@@ -120,7 +129,8 @@ class Phase(Results, Generic[P]):
 
     def _take(self) -> None:
         resuming = self._name in self._run.parts()
-        print(f"{'Resuming' if resuming else 'Measuring'} on {self.hardware}", flush=True)
+        verb = "Reading" if self._imported else "Resuming on" if resuming else "Measuring on"
+        print(f"{verb} {self.hardware}", flush=True)
         for line in advice(self._machine):
             print(f"Note: {line}", flush=True)
         if not resuming:
@@ -132,7 +142,11 @@ class Phase(Results, Generic[P]):
                 machine=dataclasses.asdict(self._machine),
                 parameters=self.parameters,
             )
-        self._launches()
+        if self._imported:
+            lines = "".join(json.dumps(record) + "\n" for record in self._imported)
+            write_whole(self._run.samples_file(self._name), lines)
+        else:
+            self._launches()
         self._run.record(self._name, status="complete")
 
     def _copy(self, source: Run) -> None:

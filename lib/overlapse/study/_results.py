@@ -45,6 +45,12 @@ class Results:
     def hardware(self) -> str:
         return self._machine.label
 
+    @property
+    def figure_names(self) -> list[str]:
+        """The figures that these samples allow."""
+        self._check_ready()
+        return list(self._figures())
+
     def table(self, name: str) -> pd.DataFrame:
         table: pd.DataFrame = self._make("table", name, self._tables())
         return table.rename_axis(columns=self.hardware)

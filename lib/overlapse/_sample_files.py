@@ -1,0 +1,149 @@
+"""One part of a dense sweep on disk, under estimate-train-time's names.
+
+The CSV says what is done: a row counts once its line has ended. Beside the progress log, a
+JSON-lines file holds what that layout has no column for.
+"""
+
+import contextlib
+import fcntl
+import re
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from overlapse._errors import OverlapseError
+from overlapse._files import append_line, mend_last_line, read_lines, write_whole
+from overlapse._machine import Machine
+
+FORMAT = 1
+HEADER = "shape,nodes,GPUsPerNode,dur(us)"
+_NAME = re.compile(r"(.+_(?:fp16|bf16|fp32))_(\d+)_(\d+)_(\d+)_(\d+)")
+
+
+def device_name(machine: Machine) -> str:
+    """A GPU's name without spaces. Times from a CPU or a shared GPU must not pass for a GPU's."""
+    name = re.sub(r"[^A-Za-z0-9.-]", "", machine.gpu or "CPU-gloo")
+    return f"{name}-shared" if machine.sharing else name
+
+
+@dataclass(frozen=True, order=True)
+class Part:
+    table: str  # GPU, kernel and precision.
+    nodes: int
+    gpus: int
+    parts: int
+    part: int
+
+    @classmethod
+    def named(cls, stem: str) -> Self | None:
+        match = _NAME.fullmatch(stem)
+        return cls(match[1], *map(int, match.groups()[1:])) if match else None
+
+    @property
+    def stem(self) -> str:
+        return f"{self.table}_{self.nodes}_{self.gpus}_{self.parts}_{self.part}"
+
+    def own(self, shapes: Sequence[int]) -> list[int]:
+        """Size number i, counted from 1, belongs to the part for which i mod parts = part - 1."""
+        return [shape for i, shape in enumerate(shapes, 1) if i % self.parts == self.part - 1]
+
+
+class PartFiles:
+    def __init__(self, folder: Path, part: Part) -> None:
+        self.part = part
+        self.table = folder / "sampling_data" / f"{part.stem}.csv"
+        self.log = folder / "sampling_log" / f"{part.stem}.txt"
+        self.details = self.log.with_suffix(".jsonl")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep a second process from sampling the same part."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.table.parent.mkdir(parents=True, exist_ok=True)
+                self.log.parent.mkdir(exist_ok=True)
+                log = stack.enter_context(self.log.open("a"))
+            except OSError as error:
+                raise OverlapseError(f"cannot write {error.filename}: {error.strerror}") from None
+            try:
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise OverlapseError(f"another process is sampling into {self.table}") from None
+            except OSError:
+                pass  # Some cluster file systems have no locks.
+            yield
+
+    def resume(self, method: dict[str, Any], shapes: Sequence[int]) -> set[int]:
+        """Make the files whole again, note what is planned, and return the shapes that are done."""
+        mend_last_line(self.details)
+        plans = [line for line in read_lines(self.details) if "format" in line]
+        lines = self._whole_lines()
+        if plans and lines:
+            self._check_format(plans[-1])
+            if changes := [
+                f"{k} {plans[-1].get(k)}, not {v}"
+                for k, v in method.items()
+                if plans[-1].get(k) != v
+            ]:
+                raise OverlapseError(
+                    f"{self.table} holds samples with {'; '.join(changes)}. Choose another folder."
+                )
+        try:
+            done = {int(float(line.partition(",")[0])) for line in lines}
+        except (ValueError, OverflowError):
+            raise OverlapseError(
+                f"{self.table} has a row that does not begin with a size"
+            ) from None
+        write_whole(self.table, "".join(f"{line}\n" for line in [HEADER, *lines]))
+        append_line(self.details, {"format": FORMAT, **method, "shapes": list(shapes)})
+        return done
+
+    def add(self, rows: Sequence[dict[str, Any]]) -> None:
+        """The details go first, so that every row of the table has them."""
+        append_line(self.details, {"rows": list(rows)})
+        where = f"{self.part.nodes},{self.part.gpus}"
+        with self.table.open("a") as file:
+            file.write("".join(f"{row['shape']},{where},{row['time_us']}\n" for row in rows))
+
+    def skip(self, shapes: Sequence[int]) -> None:
+        append_line(self.details, {"skipped": list(shapes)})
+        self.say(
+            f"Skipped {len(shapes)} sizes from {shapes[0]} elements up: they do not fit in memory"
+        )
+
+    def say(self, text: str) -> None:
+        with self.log.open("a") as file:
+            file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}]{text}\n")
+
+    def account(self) -> tuple[set[int], set[int], dict[int, dict[str, Any]]]:
+        """The shapes that the last attempt planned and skipped, and each shape's details."""
+        planned: set[int] = set()
+        skipped: set[int] = set()
+        details: dict[int, dict[str, Any]] = {}
+        try:
+            for line in read_lines(self.details):
+                if "format" in line:
+                    self._check_format(line)
+                    planned, skipped = set(line["shapes"]), set()
+                skipped |= set(line.get("skipped", []))
+                details |= {row["shape"]: row for row in line.get("rows", [])}
+        except (KeyError, TypeError):
+            raise OverlapseError(f"{self.details} is damaged") from None
+        return planned, skipped, details
+
+    def _check_format(self, plan: dict[str, Any]) -> None:
+        if plan["format"] != FORMAT:
+            raise OverlapseError(
+                f"{self.details} has format {plan['format']}: it needs a newer overlapse"
+            )
+
+    def _whole_lines(self) -> list[str]:
+        text = self.table.read_text(errors="replace") if self.table.exists() else ""
+        header, *lines = [*text.split("\n")[:-1]] or [HEADER]
+        if header.strip() != HEADER:
+            raise OverlapseError(
+                f"{self.table} does not begin with {HEADER}, so it cannot be resumed"
+            )
+        return [line.strip() for line in lines if line.strip()]

@@ -1,0 +1,80 @@
+"""`sample` and `merge`."""
+
+import argparse
+import signal
+import sys
+from pathlib import Path
+
+from overlapse.cli._commands import Commands
+
+_OPTIONS = ("precision", "parts", "part", "timer", "warmup", "iterations", "plan", "out", "ranks")
+
+
+def _sample(arguments: argparse.Namespace) -> int:
+    from overlapse.study._sample import SampleParameters, run_sampling
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    options = {name: getattr(arguments, name) for name in (*_OPTIONS, "backend", "nccl_library")}
+    parameters = SampleParameters.of({k: v for k, v in options.items() if v is not None})
+    try:
+        sampled = run_sampling([*arguments.configs, *arguments.config_path], parameters)
+    except KeyboardInterrupt:
+        print("Stopped. The same command resumes the sweep.", file=sys.stderr)
+        raise
+    for files, *_ in sampled:
+        planned, skipped, _ = files.account()
+        rest = f"; {len(skipped)} do not fit in memory" if skipped else ""
+        print(f"{files.table}: {len(planned - skipped)} sizes{rest}")
+    return 0
+
+
+def _merge(arguments: argparse.Namespace) -> int:
+    from overlapse.study._merge import incomplete, merge
+
+    written, gaps = merge(Path(arguments.folder), arguments.out, arguments.partial)
+    for path, rows in written.items():
+        print(f"{path}: {rows} rows", flush=True)
+    if gaps and not arguments.partial:
+        raise incomplete(gaps)
+    for gap in gaps:
+        print(f"overlapse: {gap}", file=sys.stderr)
+    return 0
+
+
+def add(command: Commands) -> None:
+    sample = command(
+        _sample,
+        "time a collective over many sizes, for a latency model",
+        "overlapse sample allreduce --precision bf16 --parts 4 --part 1",
+    )
+    flag = sample.add_argument
+    flag(
+        "configs",
+        nargs="*",
+        metavar="CONFIG",
+        help="a YAML file, or allreduce, allreduce_large, allgather_large, "
+        "reducescatter_large or p2p",
+    )
+    flag("--config_path", action="append", default=[], metavar="CONFIG", help="the same as CONFIG")
+    flag("--precision", metavar="fp16|bf16|fp32", help="default: fp16")
+    flag("--parts", metavar="N", help="split the sizes among N runs")
+    flag("--part", metavar="I", help="which of them this is, from 1")
+    flag("--plan", action="store_true", help="1x2, 1x4, 1x8, 2x1, 2x2 and 2x4, as far as possible")
+    flag("--timer", metavar="fast|profiler", help="default: fast")
+    flag("--warmup", metavar="N", help="untimed calls before each size")
+    flag(
+        "--iterations", metavar="N", help="timed calls of each size (default: the config's active)"
+    )
+    flag("--out", metavar="DIR", help="where sampling_data and sampling_log go (default: here)")
+    flag("--ranks", metavar="N", help="default: one for each GPU, and at least two")
+    flag("--backend", metavar="nccl|gloo", help="default: NCCL if there is a GPU")
+    flag("--nccl-library", metavar="FILE", help="a libnccl.so.2 in place of torch's")
+
+    merge = command(
+        _merge,
+        "join the parts of sweeps into a regressor folder",
+        "overlapse merge . --out regressors/MyCluster/nccl",
+    )
+    merge.add_argument("folder", metavar="DIR", help="sampling_data, or the folder that holds it")
+    merge.add_argument("--out", metavar="DIR", help="default: regressors/nccl beside sampling_data")
+    merge.add_argument("--partial", action="store_true", help="also write tables that have gaps")

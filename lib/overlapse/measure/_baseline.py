@@ -1,0 +1,42 @@
+"""The baseline's measurement: every cell on an idle device."""
+
+from functools import partial
+from typing import Any
+
+from overlapse._settings import DEFAULT
+from overlapse.measure._blocks import shuffled
+from overlapse.measure._rank import Rank, Row
+from overlapse.measure._sweep import Grid, Sweep, distribution
+
+_SINGLE_CALLS = 40
+
+
+def baseline(rank: Rank, *, grid: dict[str, Any], blocks: int, seed: int) -> None:
+    sweep = Sweep(rank, Grid(**grid))
+    sampler, cells = sweep.sampler, sweep.cells
+
+    def block(key: str) -> list[Row]:
+        calls = {name: sweep.calls(name) for name in shuffled(list(cells), seed, key)}
+        times = []
+        for name, count in calls.items():
+            rank.beat()
+            times.append(sampler.time_us(cells[name], count))
+        return [
+            cells[name].row() | {"calls": calls[name], "time_us": round(time_us, 3)}
+            for name, time_us in zip(calls, rank.slowest(times), strict=True)
+        ]
+
+    def single_calls() -> list[Row]:
+        rows = []
+        for name, cell in cells.items():
+            if cell.setting == DEFAULT:
+                calls = grid["iterations"] or min(_SINGLE_CALLS, 5 * sweep.calls(name))
+                rows.append(
+                    cell.row() | distribution(rank.from_all(sampler.each_us([cell], calls)[0]))
+                )
+        return rows
+
+    for number in range(1, blocks + 1):
+        key = f"block {number} of {blocks}"
+        rank.once(key, partial(block, key))
+    rank.once("single calls", single_calls)

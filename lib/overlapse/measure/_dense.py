@@ -1,0 +1,183 @@
+"""`overlapse sample`'s measurement: one operation over thousands of sizes."""
+
+import contextlib
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from overlapse._collectives import PRECISIONS, SHARDED
+from overlapse._errors import OverlapseError
+from overlapse._sample_files import Part, PartFiles
+from overlapse.measure._blocks import Arm, warm_up
+from overlapse.measure._operations import OPERATIONS
+from overlapse.measure._rank import Rank, Row
+from overlapse.measure._sampler import Cell, Sampler, bytes_needed
+from overlapse.measure._sweep import distribution
+
+_BATCH_SECONDS, _MOST_IN_A_BATCH = 0.5, 64
+_LABEL = "overlapse sample"
+
+
+def size_bytes(collective: str, shape: int, precision: str, ranks: int) -> int:
+    """`shape` counts the elements of a rank's input, less what the ranks cannot share."""
+    if OPERATIONS[collective].sends_share:
+        shape *= ranks
+    elif collective in SHARDED:
+        shape = max(ranks, shape - shape % ranks)
+    return shape * PRECISIONS[precision]
+
+
+def dense(rank: Rank, *, folder: str, jobs: list[dict[str, Any]], **method: Any) -> None:
+    for job in jobs:
+        files = PartFiles(Path(folder), Part(*job["part"]))
+        with contextlib.ExitStack() as stack:
+            done: set[int] | str = set()
+            if rank.index == 0:
+                try:
+                    stack.enter_context(files.writing())
+                    facts = {"hardware": rank.machine.label, "collective": job["collective"]}
+                    done = files.resume(facts | {"timer": method["timer"]}, job["shapes"])
+                except OverlapseError as error:
+                    done = str(error)
+            if isinstance(done := rank.from_first(done), str):
+                raise OverlapseError(done)
+            _Dense(rank, job, files, **method).run([s for s in job["shapes"] if s not in done])
+        torch.cuda.empty_cache()
+
+
+class _Dense:
+    def __init__(
+        self,
+        rank: Rank,
+        job: dict[str, Any],
+        files: PartFiles,
+        *,
+        precision: str,
+        timer: str,
+        warmup: int | None,
+        iterations: int | None,
+        speak: bool,
+    ) -> None:
+        self._rank, self._job, self._files, self._precision = rank, job, files, precision
+        self._profiled, self._speak = timer == "profiler", speak
+        self._warmup = warmup or (max(1, job["wait"] + job["warmup"]) if self._profiled else 2)
+        self._calls = iterations or job["active"]
+
+    def run(self, shapes: list[int]) -> None:
+        rank, collective = self._rank, self._job["collective"]
+        room = rank.room_bytes()
+        fitting = [
+            s
+            for s in shapes
+            if bytes_needed(collective, self._cell(s).size_bytes, rank.count) <= room
+        ]
+        if len(fitting) < len(shapes) and rank.index == 0:
+            self._files.skip(shapes[len(fitting) :])
+        if not fitting:
+            return
+        largest = self._cell(fitting[-1]).size_bytes
+        sampler = Sampler(rank, largest, [collective], self._precision, self._warmup, tuned=False)
+        self._warm = sampler.call(
+            collective, self._cell(min(self._job["warmup_shape"], fitting[-1])).size_bytes
+        )
+        warm_up(rank, Arm(self._warm), limit_seconds=1)
+        began, count, size = time.monotonic(), 0, 1
+        while batch := fitting[count : count + size]:
+            self._check(sampler, batch[-1])
+            rows = self._profile(sampler, batch) if self._profiled else self._time(sampler, batch)
+            count += len(batch)
+            seconds = rank.slowest([time.monotonic() - began])[0] / count
+            size = max(1, min(_MOST_IN_A_BATCH, 2 * size, int(_BATCH_SECONDS / seconds)))
+            progress = self._progress(len(shapes) - count, seconds, len(fitting) - count)
+            rank.beat(progress)
+            if rank.index == 0:
+                self._files.add(rows)
+                self._files.say(progress)
+                if self._speak:
+                    print(progress, flush=True)
+
+    def _cell(self, shape: int) -> Cell:
+        collective = self._job["collective"]
+        return Cell(collective, size_bytes(collective, shape, self._precision, self._rank.count))
+
+    def _check(self, sampler: Sampler, shape: int) -> None:
+        if wrong := sampler.wrong_values(self._cell(shape)):
+            raise OverlapseError(
+                f"{wrong} values came out WRONG at {shape} elements, so this stops"
+            )
+
+    def _time(self, sampler: Sampler, shapes: list[int]) -> list[Row]:
+        cells = [self._cell(shape) for shape in shapes]
+        by_rank = self._rank.from_all(sampler.each_us(cells, self._calls))
+        rows = []
+        for shape, cell, times in zip(shapes, cells, zip(*by_rank, strict=True), strict=True):
+            # Ranks between the first and the last take no part in a p2p.
+            spread = distribution(
+                [times[0], times[-1]] if cell.collective == "p2p" else list(times)
+            )
+            row = {
+                "shape": shape,
+                "size_bytes": cell.size_bytes,
+                "time_us": spread.pop("median_us"),
+            }
+            rows.append(row | spread)
+        return rows
+
+    def _profile(self, sampler: Sampler, shapes: list[int]) -> list[Row]:
+        """As estimate-train-time: rank 0 profiles, and keeps the 3rd to 7th shortest calls."""
+        rank, rows = self._rank, []
+        activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * rank.on_gpu]
+        for shape in shapes:
+            cell = self._cell(shape)
+            call = sampler.call(cell.collective, cell.size_bytes)
+            for _ in range(self._warmup):
+                self._warm()
+            rank.clock.wait(rank.clock.mark())
+            with (
+                profile(activities=activities)
+                if rank.index == 0
+                else contextlib.nullcontext() as trace
+            ):
+                for _ in range(self._calls):
+                    with record_function(_LABEL):
+                        call()
+                rank.clock.wait(rank.clock.mark())
+            if trace:
+                times = sorted(self._durations_us(trace))
+                mean = fmean(times[2:7] if len(times) >= 7 else times)
+                rows.append(
+                    {"shape": shape, "size_bytes": cell.size_bytes, "time_us": round(mean, 3)}
+                )
+            rank.beat()
+        return rows
+
+    def _durations_us(self, trace: Any) -> list[float]:
+        def counts(event: Any) -> bool:
+            if not self._rank.on_gpu:
+                return bool(event.name == _LABEL)
+            return (
+                event.device_type.name == "CUDA" and "nccl" in event.name and "Kernel" in event.name
+            )
+
+        times = [event.time_range.elapsed_us() for event in trace.events() if counts(event)]
+        if len(times) != self._calls:
+            raise OverlapseError(
+                f"the profiler saw {len(times)} of NCCL's kernels for {self._calls} calls. "
+                "Use the fast timer."
+            )
+        return times
+
+    def _progress(self, missing: int, seconds: float, to_come: int) -> str:
+        total = len(self._job["shapes"])
+        minutes, second = divmod(round(seconds * to_come), 60)
+        hours, minute = divmod(minutes, 60)
+        return (
+            f"Kernel: {self._job['kernel']}_{self._precision} | "
+            f"Progress: {total - missing}/{total}={1 - missing / total:.2%} | "
+            f"Speed: {seconds:.{2 if seconds > 0.1 else 4}f}s/sample | "
+            f"Remaining: {hours // 24}d{hours % 24}h{minute}m{second}s"
+        )

@@ -1,0 +1,146 @@
+"""Checking and timing one collective at one size under one setting."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from overlapse._collectives import IN_PLACE
+from overlapse._settings import DEFAULT, Setting, everywhere
+from overlapse.measure import _effect
+from overlapse.measure._blocks import steps_for
+from overlapse.measure._clock import Pause
+from overlapse.measure._operations import OPERATIONS, Place, buffer_sizes, exact_values, input_of
+from overlapse.measure._rank import Rank, Row
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+_CHUNK = 2**22  # Elements checked at a time, since their indices take 8 bytes each.
+_FASTEST_BYTES_PER_MS = 1e9  # A call that outlasts its launch even at this speed needs no pause.
+
+
+class Cell(NamedTuple):
+    collective: str
+    size_bytes: int
+    setting: Setting = DEFAULT
+
+    @classmethod
+    def of(cls, check: Row) -> Self:
+        setting = Setting(**{name: check[name] for name in vars(DEFAULT)})
+        return cls(check["collective"], check["size_bytes"], setting)
+
+    def row(self) -> Row:
+        return self._asdict() | {"setting": str(self.setting)}
+
+
+def bytes_needed(collective: str, size_bytes: int, ranks: int) -> int:
+    return sum(buffer_sizes(collective, size_bytes, ranks))
+
+
+class Sampler:
+    """Collectives of any size up to a largest one, on buffers made once."""
+
+    def __init__(
+        self,
+        rank: Rank,
+        largest_bytes: int,
+        collectives: Sequence[str] = ("all_reduce",),
+        dtype: str | None = None,
+        warmup: int = 1,
+        tuned: bool = True,
+    ) -> None:
+        """Without `tuned`, the cells' settings are ignored and no plugin is needed."""
+        self.rank, self._warmup, self._tuned = rank, warmup, tuned
+        self._dtype = DTYPES[dtype] if dtype else rank.dtype
+        whole = largest_bytes // self._dtype.itemsize
+        counts = zip(*(buffer_sizes(name, whole, rank.count) for name in collectives), strict=True)
+        self._send, self._receive = (
+            torch.randn(max(count), device=rank.device, dtype=self._dtype) for count in counts
+        )
+        self._pause = Pause() if rank.on_gpu else None
+        self._launch_ms = 0.05
+
+    def _views(self, collective: str, size_bytes: int) -> tuple[Tensor, Tensor, Place]:
+        whole, rank = size_bytes // self._dtype.itemsize, self.rank
+        sent, received = buffer_sizes(collective, whole, rank.count)
+        place = Place(rank.index, rank.count, whole // rank.count)
+        return self._send[:sent], self._receive[:received], place
+
+    def call(self, collective: str, size_bytes: int) -> Callable[[], object]:
+        return OPERATIONS[collective].bind(*self._views(collective, size_bytes))
+
+    def check(self, cell: Cell) -> Row:
+        """Whether the setting takes effect, and whether the results are right."""
+        call, row = self.call(cell.collective, cell.size_bytes), cell.row()
+        wrong = self.wrong_values(
+            cell, lambda: row.update(_effect.check(self.rank, cell.collective, cell.setting, call))
+        )
+        return row | {"wrong": wrong, "status": "wrong" if wrong else row["status"]}
+
+    def wrong_values(self, cell: Cell, run: Callable[[], object] | None = None) -> int:
+        """Run the collective on known values, and count the wrong results on the worst rank."""
+        rank, name = self.rank, cell.collective
+        send, receive, place = self._views(name, cell.size_bytes)
+        sent = exact_values(name, rank.count)
+        receive.fill_(-1)
+        for part, indices in _chunks(input_of(name, send, receive)):
+            part.copy_(sent(rank.index, indices))
+        (run or self.call(name, cell.size_bytes))()
+        misses = torch.zeros((), dtype=torch.int64, device=rank.device)
+        for part, indices in _chunks(receive):
+            if (expected := OPERATIONS[name].expected(sent, indices, place)) is not None:
+                misses += (part != expected).sum()
+        return int(rank.slowest([int(misses)])[0])
+
+    def time_us(self, cell: Cell, calls: int) -> float:
+        """This rank's mean time of back-to-back calls."""
+        start, end = self._queue(cell, calls, each=False)
+        self.rank.clock.wait(end)
+        return self.rank.clock.between_ms(start, end) * 1e3 / calls
+
+    def each_us(self, cells: Sequence[Cell], calls: int) -> list[list[float]]:
+        """This rank's time of every call. On a GPU the marks between them add a little to each."""
+        clock = self.rank.clock
+        queued = [self._queue(cell, calls, each=True) for cell in cells]
+        clock.wait(queued[-1][-1])
+        return [[clock.between_ms(*call) * 1e3 for call in pairwise(marks)] for marks in queued]
+
+    def calls_for(self, duration_ms: float, cell: Cell) -> int:
+        # The better of two tries, since one stall of a host would shorten every later timing.
+        time_us = min(self.rank.slowest([self.time_us(cell, 2) for _ in range(2)]))
+        return max(2, steps_for(duration_ms, time_us / 1e3))
+
+    def _queue(self, cell: Cell, calls: int, each: bool) -> list[Any]:
+        """Run the untimed calls, which also line the ranks up, and then the timed ones.
+
+        On a GPU they are queued behind a pause, so that Python's launch cost, which exceeds a
+        small collective's time, is spent before the first one starts.
+        """
+        clock, call = self.rank.clock, self.call(cell.collective, cell.size_bytes)
+        if self._tuned:
+            self.rank.use(everywhere(cell.setting))
+        if cell.collective in IN_PLACE:
+            send, receive, _ = self._views(cell.collective, cell.size_bytes)
+            receive.copy_(send)  # Repeated sums end in infinities.
+        if self._pause and cell.size_bytes < _FASTEST_BYTES_PER_MS * self._launch_ms:
+            self._pause(0.3 + 1.5 * self._launch_ms * (calls + self._warmup - 1))
+        began = time.perf_counter()
+        for _ in range(self._warmup):
+            call()
+        marks = [clock.mark()]
+        for number in range(1, calls + 1):
+            call()
+            if each or number == calls:
+                marks.append(clock.mark())
+        if calls >= 8:
+            launch_ms = (time.perf_counter() - began) * 1e3 / (calls + self._warmup - 1)
+            self._launch_ms = min(0.2, 0.8 * self._launch_ms + 0.2 * launch_ms)
+        return marks
+
+
+def _chunks(buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    for start in range(0, len(buffer), _CHUNK):
+        part = buffer[start : start + _CHUNK]
+        yield part, torch.arange(start, start + len(part), device=buffer.device)

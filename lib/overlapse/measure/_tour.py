@@ -1,0 +1,45 @@
+"""The tour's measurement: each collective on a few numbers, and its time at two sizes."""
+
+from functools import partial
+from statistics import median
+
+import torch
+
+from overlapse._collectives import COLLECTIVES, whole_size
+from overlapse.measure._operations import OPERATIONS, Place, buffer_sizes, input_of
+from overlapse.measure._rank import Rank, Row
+from overlapse.measure._sampler import Cell, Sampler
+
+
+def _example(rank: Rank, name: str) -> list[Row]:
+    """Rank r's element i starts as 10 (r + 1) + i, so that a result shows where it came from."""
+    sent, received = buffer_sizes(name, rank.count, rank.count)
+    send, receive = (torch.full([n], torch.nan, device=rank.device) for n in (sent, received))
+    source = input_of(name, send, receive)
+    source.copy_(10 * (rank.index + 1) + torch.arange(sent))
+    from_root_only = name in ("broadcast", "scatter") and rank.index > 0
+    before = [] if from_root_only else source.tolist()
+    OPERATIONS[name].bind(send, receive, Place(rank.index, rank.count, 1))()
+    to_root_only = name in ("reduce", "gather") and rank.index > 0
+    after = [] if to_root_only else receive.tolist()
+    rows = [
+        {"collective": name, "when": when, "rank": rank.index, "element": index, "value": value}
+        for when, values in (("before", before), ("after", after))
+        for index, value in enumerate(values)
+    ]
+    return [row for own in rank.from_all(rows) for row in own]
+
+
+def _cost(rank: Rank, sampler: Sampler, cell: Cell) -> list[Row]:
+    wrong, calls = sampler.wrong_values(cell), sampler.calls_for(10, cell)
+    time_us = median(rank.slowest([sampler.time_us(cell, calls) for _ in range(5)]))
+    return [cell.row() | {"wrong": wrong, "time_us": round(time_us, 3)}]
+
+
+def tour(rank: Rank, *, sizes: list[int], seed: int) -> None:
+    sampler = Sampler(rank, max(*sizes, 16 * rank.count), COLLECTIVES)
+    for name in COLLECTIVES:
+        rank.once(f"example {name}", partial(_example, rank, name))
+        for size in sizes:
+            cell = Cell(name, whole_size(name, size, rank.count))
+            rank.once(f"cost {name} {size}", partial(_cost, rank, sampler, cell))

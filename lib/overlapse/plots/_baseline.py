@@ -1,0 +1,74 @@
+"""Figures of collectives on an idle device."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from overlapse.plots import _style, _sweeps
+
+
+def latency(samples: pd.DataFrame, model: pd.DataFrame, hardware: str) -> Figure:
+    title = "Time by size, beside the model: a latency plus size over a bandwidth"
+    chosen = (
+        samples[samples["setting"] == "default"]
+        if "default" in set(samples["setting"])
+        else samples
+    )
+    with _sweeps.panels(title, hardware, _sweeps.collectives_in(chosen)) as (figure, panels):
+        for name, axes in panels.items():
+            rows = chosen[chosen["collective"] == name]
+            _sweeps.lines(axes, rows, "time_us", "setting", _style.palette(rows["setting"]))
+            fit = model.set_index("collective").loc[name]
+            sizes = np.geomspace(rows["size_bytes"].min(), rows["size_bytes"].max(), 100)
+            times = fit["latency_us"] + sizes / fit["model_gb_s"] / 1e3
+            axes.plot(sizes, times, "--", color=_style.ACCENT, lw=1.2, label="model")
+        for axes in panels.values():
+            _style.log_axis(axes, "y")
+            if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+                axes.set_ylabel("Time (µs)")
+    return figure
+
+
+def bandwidth(samples: pd.DataFrame, hardware: str) -> Figure:
+    """Of an algorithm and protocol at several channel counts, each size shows the fastest."""
+    pair = samples["setting"].str.replace(r"/\d+ch$", "", regex=True)
+    medians = samples.groupby(["collective", "size_bytes", "setting"])["time_us"].transform(
+        "median"
+    )
+    best = medians == medians.groupby(
+        [samples["collective"], samples["size_bytes"], pair]
+    ).transform("min")
+    shown = samples.assign(setting=pair)[best]
+    title = "Bus bandwidth by size" + ", each at its best channel count" * bool(
+        len(samples) - len(shown)
+    )
+    with _sweeps.panels(title, hardware, _sweeps.collectives_in(shown)) as (figure, panels):
+        for name, axes in panels.items():
+            rows = shown[shown["collective"] == name]
+            _sweeps.lines(axes, rows, "busbw_gb_s", "setting", _style.palette(shown["setting"]))
+            if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+                axes.set_ylabel("Bus bandwidth (GB/s)")
+    return figure
+
+
+def loss(choices: pd.DataFrame, hardware: str) -> Figure:
+    # Sizes that differ only by the rounding of shares have one column.
+    sizes = choices["size_bytes"].groupby(np.log2(choices["size_bytes"]).round(1)).transform("max")
+    table = choices.assign(size_bytes=sizes).pivot_table(
+        index="collective", columns="size_bytes", values="loss"
+    )
+    title = "The default's time, as a multiple of the best setting's"
+    with _style.canvas(title, hardware, (9, 1.6 + 0.4 * len(table))) as (figure, axes):
+        _sweeps.heatmap(axes, table.loc[_sweeps.collectives_in(choices)], choices["loss"].max(), 2)
+        axes.set_xlabel("Message size")
+    return figure
+
+
+def ring_and_tree(ratios: pd.DataFrame, hardware: str) -> Figure:
+    title = "All-reduce: Tree's time over Ring's, each at its best setting"
+    with _style.canvas(title, hardware, (9, 3.6)) as (figure, axes):
+        axes.plot(ratios["size_bytes"], ratios["ratio"], "o-", color=_style.colour("tree"))
+        axes.axhline(1, color=_style.colour("ring"), lw=1.2)
+        _style.size_axis(axes, ratios["size_bytes"])
+        axes.set_ylabel("Ratio (x); below 1, Tree is faster")
+    return figure

@@ -1,0 +1,133 @@
+"""`overlapse merge`: the parts of dense sweeps, joined into a regressor folder."""
+
+import os
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+from overlapse._errors import OverlapseError
+from overlapse._files import read_text, write_whole
+from overlapse._sample_files import HEADER, Part, PartFiles
+from overlapse.formats import _delimited
+from overlapse.formats._guide_tables import COLUMNS
+
+Table = dict[tuple[int, int, int], float]  # From nodes, GPUs a node and shape, to microseconds.
+
+
+def merge_samples(
+    folder: str | os.PathLike[str] = ".",
+    *,
+    out: str | os.PathLike[str] | None = None,
+    partial: bool = False,
+) -> list[Path]:
+    """Join the parts in `folder` as `overlapse merge` does, and return the tables written.
+
+    A table with a part missing or unfinished is an error, raised once the others are written. With
+    `partial` it is a warning, and the table is written too.
+    """
+    written, gaps = merge(Path(folder), out, partial)
+    if gaps and not partial:
+        raise incomplete(gaps)
+    for gap in gaps:
+        warnings.warn(gap, stacklevel=2)
+    return list(written)
+
+
+def incomplete(gaps: list[str]) -> OverlapseError:
+    lines = "\n  ".join(gaps)
+    return OverlapseError(
+        f"left out, unless you add --partial or sample what is missing:\n  {lines}"
+    )
+
+
+def merge(
+    folder: Path, out: str | os.PathLike[str] | None, partial: bool
+) -> tuple[dict[Path, int], list[str]]:
+    """The files written with their row counts, and a sentence for each gap."""
+    folder = folder.expanduser().absolute()
+    data = folder / "sampling_data" if (folder / "sampling_data").is_dir() else folder
+    root = data.parent if data.name == "sampling_data" else data
+    sweeps: dict[tuple[str, int, int], dict[Part, Path]] = defaultdict(dict)
+    for path in sorted(data.glob("*.csv")):
+        if part := Part.named(path.stem):
+            sweeps[part.table, part.nodes, part.gpus][part] = path
+    if not sweeps:
+        raise OverlapseError(
+            f"{data} holds no part: their names end in _PRECISION_NODES_GPUS_PARTS_PART.csv"
+        )
+    target = Path(out).expanduser().absolute() if out else root / "regressors" / "nccl"
+    tables: dict[Path, Table] = defaultdict(dict)
+    gaps = []
+    for (name, nodes, gpus), parts in sweeps.items():
+        table, own_gaps = _join(root, parts)
+        gaps += [f"{name}_{nodes}_{gpus}: {gap}" for gap in own_gaps]
+        if table and (partial or not own_gaps):
+            tables[target / f"{name}_{nodes}_{gpus}.csv"] = table
+            tables[target / f"{name}.csv"] |= table  # All topologies, for those with no table.
+    merged = {path: _with_earlier_rows(path, table) for path, table in tables.items()}
+    for path, table in merged.items():
+        try:
+            target.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OverlapseError(f"cannot make the folder {target}: {error.strerror}") from None
+        rows = (
+            f"{shape},{nodes},{gpus},{us}" for (nodes, gpus, shape), us in sorted(table.items())
+        )
+        write_whole(path, "\n".join([HEADER, *rows, ""]))
+    return {path: len(table) for path, table in merged.items()}, gaps
+
+
+def _join(root: Path, parts: dict[Part, Path]) -> tuple[Table, list[str]]:
+    """A sweep may have been split in more than one way. One whole split is enough."""
+    splits = []
+    for count in sorted({part.parts for part in parts}):
+        own = {part: path for part, path in parts.items() if part.parts == count}
+        present = {part.part for part in own}
+        missing = [str(n) for n in range(1, min(count, 10_000) + 1) if n not in present]
+        gaps = [f"part {', '.join(missing)} of {count} is missing"] if missing else []
+        table: Table = {}
+        for part, path in own.items():
+            planned, skipped, _ = PartFiles(root, part).account()
+            rows = _read(path, part, is_ours=bool(planned))
+            if left := planned - skipped - {shape for *_, shape in rows}:
+                gaps.append(
+                    f"part {part.part} of {count} lacks {len(left)} of its {len(planned)} sizes"
+                )
+            table |= rows
+        splits.append((table, gaps))
+    return max(splits, key=lambda split: (not split[1], len(split[0])))
+
+
+def _read(path: Path, part: Part | None = None, is_ours: bool = False) -> Table:
+    """Of a size that appears twice, the first time counts."""
+    table: Table = {}
+    try:
+        text = read_text(path)
+        if is_ours:  # A last line with no end was cut short by a kill.
+            text = text.rpartition("\n")[0] + "\n"
+        sheet = _delimited.find(text, COLUMNS)
+        if sheet is None:
+            raise OverlapseError(f"its columns are not {HEADER}")
+        for record in sheet.records:
+            key = (
+                record.whole("nodes", 1),
+                record.whole("GPUsPerNode", 1),
+                record.whole("shape", 1),
+            )
+            if part and key[:2] != (part.nodes, part.gpus):
+                raise OverlapseError(
+                    f"line {record.line} is of another topology than the name says"
+                )
+            table.setdefault(key, record.number("dur(us)"))
+    except OverlapseError as error:
+        raise OverlapseError(f"{path}: {error}") from None
+    return table
+
+
+def _with_earlier_rows(path: Path, table: Table) -> Table:
+    earlier = _read(path) if path.exists() else {}
+    if any(table.get(key, time_us) != time_us for key, time_us in earlier.items()):
+        raise OverlapseError(
+            f"{path} already holds other times for these sizes. Remove it, or choose another --out."
+        )
+    return earlier | table

@@ -1,0 +1,135 @@
+"""`overlapse sample`: dense sweeps for latency models, on one topology or on a plan of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from overlapse._collectives import PRECISIONS, bus_factor
+from overlapse._errors import OverlapseError
+from overlapse._machine import Machine, cores
+from overlapse._sample_files import Part, PartFiles, device_name
+from overlapse.formats._sampling_config import SamplingConfig, read_config, shipped_configs
+from overlapse.launch._as_rank import is_rank, machine_of_rank, run_as_rank
+from overlapse.launch._detect import advice, choose, detect, probe, shared_probe
+from overlapse.launch._local import launch
+from overlapse.study._parameters import Parameters, one_of, parameter, switch, whole
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PLAN = ((1, 2), (1, 4), (1, 8), (2, 1), (2, 2), (2, 4))  # Nodes, and GPUs on each.
+_TASK = "overlapse.measure._dense:dense"
+Configs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleParameters(Parameters):
+    precision: str = parameter("fp16", one_of(*PRECISIONS))
+    parts: int = parameter(1, whole(1, 10_000))
+    part: int = parameter(1, whole(1, 10_000))
+    timer: str = parameter("fast", one_of("fast", "profiler"))
+    warmup: int | None = parameter(None, whole(1, 10_000))
+    iterations: int | None = parameter(None, whole(1, 10_000))
+    plan: bool = parameter(False, switch)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.part > self.parts:
+            raise OverlapseError(f"there is no part {self.part} of {self.parts}")
+        if self.plan and self.ranks:
+            raise OverlapseError("the plan sets the rank counts, so leave out ranks")
+        if self.from_run:
+            raise OverlapseError("from_run is for notebooks; read a sweep with read_benchmarks")
+
+
+def sample_latency(configs: Configs = (), **options: Any) -> pd.DataFrame:
+    """Sample as `overlapse sample` does, with its options as keywords. Returns a row for each size.
+
+    `configs` are files or the names of shipped configs. Sizes that `out` already holds are kept.
+    """
+    import pandas as pd
+
+    rows = []
+    for files, config, ranks in run_sampling(configs, SampleParameters.of(options)):
+        collective = "send_recv" if config.collective == "p2p" else config.collective
+        rows += [
+            {"source": str(files.table), "collective": collective, "ranks": ranks}
+            | {"nodes": files.part.nodes, "dtype": files.part.table.rpartition("_")[2], **row}
+            | {"algbw_gb_s": (algbw := row["size_bytes"] / row["time_us"] / 1e3)}
+            | {"busbw_gb_s": algbw * bus_factor(collective, ranks)}
+            for _, row in sorted(files.account()[2].items())
+        ]
+    return pd.DataFrame(rows)
+
+
+def run_sampling(
+    names: Configs, p: SampleParameters
+) -> list[tuple[PartFiles, SamplingConfig, int]]:
+    """Returns what was sampled, with its rank count. Under torchrun, only rank 0 returns any."""
+    names = [names] if isinstance(names, str | os.PathLike) else list(names)
+    if not names and not p.plan:
+        raise OverlapseError(f"name a config file, or one of {', '.join(shipped_configs())}")
+    configs = [read_config(name) for name in names or shipped_configs()]
+    kernels = [config.kernel for config in configs]
+    if twice := [kernel for kernel in kernels if kernels.count(kernel) > 1]:
+        raise OverlapseError(f"two configs have the kernel_name {twice[0]}, and so the same files")
+    folder, sampled = Path(p.out or ".").expanduser().absolute(), []
+    for machine in _machines(p):
+        jobs = []
+        for config in configs:
+            if p.plan and config.collective == "p2p" and machine.ranks > 2:
+                continue
+            table = f"{device_name(machine)}_{config.kernel}_{p.precision}"
+            part = Part(table, machine.nodes, machine.ranks // machine.nodes, p.parts, p.part)
+            own = {"part": dataclasses.astuple(part), "shapes": part.own(config.shapes)}
+            jobs.append(dataclasses.asdict(config) | own)
+            sampled.append((PartFiles(folder, part), config, machine.ranks))
+        arguments = {"folder": str(folder), "jobs": jobs, "speak": is_rank()}
+        arguments |= {
+            name: getattr(p, name) for name in ("precision", "timer", "warmup", "iterations")
+        }
+        if is_rank():
+            run_as_rank(machine, _TASK, arguments, p.stall_seconds)
+        elif jobs:
+            _launch(machine, arguments, [files for files, *_ in sampled[-len(jobs) :]], p)
+    return [] if is_rank() and os.environ["RANK"] != "0" else sampled
+
+
+def _launch(
+    machine: Machine, arguments: dict[str, Any], all_files: list[PartFiles], p: SampleParameters
+) -> None:
+    for files in all_files:
+        with files.writing():  # Fail on a folder that cannot be used before any rank starts.
+            pass
+    print(f"Sampling on {machine.label}", flush=True)
+    for line in advice(machine):
+        print(f"Note: {line}", flush=True)
+    beside_logs = all_files[0].log.with_suffix("") / "launch"
+    launch(machine, _TASK, arguments, beside_logs, stall_seconds=p.stall_seconds, tuned=False)
+
+
+def _machines(p: SampleParameters) -> Iterator[Machine]:
+    if is_rank():
+        if p.plan or p.ranks or p.nccl_library:
+            raise OverlapseError("under torchrun, leave out plan, ranks and nccl_library")
+        yield machine_of_rank(p.backend)
+        return
+    with shared_probe():
+        first = detect(p.backend, 2 if p.plan else p.ranks, p.nccl_library, p.mps)
+        found = probe(first.nccl_library)
+    yield first
+    devices, unit = (len(found["gpus"]), "GPUs") if first.gpu else (cores(), "cores")
+    for nodes, count in PLAN[1:] if p.plan else ():
+        if nodes > 1:
+            print(
+                f"Skipped {nodes}x{count}: it needs {nodes} nodes. Sample it under torchrun there."
+            )
+        elif count > devices:
+            print(f"Skipped {nodes}x{count}: it needs {count} {unit}, and there are {devices}.")
+        else:
+            yield choose(found, p.backend, count, first.nccl_library, p.mps)

@@ -1,0 +1,148 @@
+"""What the baseline and the contention notebook share: parameters, tables and benchmark files."""
+
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from overlapse._collectives import COLLECTIVES, IN_PLACE, PRECISIONS, bus_factor
+from overlapse._errors import OverlapseError
+from overlapse._machine import Machine
+from overlapse._settings import MAX_CHANNELS
+from overlapse.formats._benchmarks import read_with_notes
+from overlapse.study import _parameters as checks
+from overlapse.study._parameters import Parameters, one_of, parameter, several, whole
+
+USED = ["status", "used_algorithm", "used_protocol", "used_channels", "wrong"]
+CELL = ["collective", "size_bytes", "setting"]
+TRAINING = ("all_reduce", "all_gather", "reduce_scatter")
+
+
+def collectives(value: object) -> tuple[str, ...]:
+    names = several(one_of(*COLLECTIVES, "all"))(value)
+    return tuple(name for name in COLLECTIVES if name in names or "all" in names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepParameters(Parameters):
+    collectives: tuple[str, ...] = parameter(TRAINING, collectives)
+    dtype: str | None = parameter(None, one_of(*PRECISIONS))
+    min_size: int = parameter("1KiB", checks.size)
+    max_size: int | None = parameter(None, checks.size)
+    size_factor: int = parameter(4, whole(2))
+    channels: tuple[int, ...] | None = parameter(None, several(whole(1, MAX_CHANNELS)))
+    blocks: int = parameter(6, whole(4))
+    block_ms: float | None = parameter(None, checks.positive)
+    warmup: int = parameter(1, whole(1, 200))
+    iterations: int | None = parameter(None, whole(1, 500))
+    files: tuple[str, ...] | None = parameter(None, several(checks.path))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.check_order("min_size", self.min_size, "max_size", self.max_size)
+
+    def defaults_for(self, machine: Machine) -> dict[str, Any]:
+        on_gpu = machine.backend == "nccl"
+        largest = 2**28 if on_gpu and machine.sharing != "sockets" else 2**24
+        defaults = {"max_size": max(largest, self.min_size), "block_ms": 4 if on_gpu else 40}
+        return {} if machine.source else defaults | {"dtype": "bf16" if on_gpu else "fp32"}
+
+    def grid(self) -> dict[str, Any]:
+        """Arguments for the ranks."""
+        assert self.max_size is not None
+        sizes = [self.min_size]
+        while sizes[-1] < self.max_size:
+            sizes.append(min(self.max_size, sizes[-1] * self.size_factor))
+        names = ("collectives", "dtype", "warmup", "iterations", "block_ms")
+        return {n: getattr(self, n) for n in names} | {
+            "sizes": sizes,
+            "channels": self.channels or [],
+        }
+
+
+def with_bandwidths(table: pd.DataFrame, ranks: int) -> pd.DataFrame:
+    algbw = table["size_bytes"] / table["time_us"] / 1e3
+    names = table["collective"] if "collective" in table else pd.Series("all_reduce", table.index)
+    factors = names.map(lambda name: bus_factor(name, ranks))
+    return table.assign(algbw_gb_s=algbw, busbw_gb_s=algbw * factors)
+
+
+def described(samples: pd.DataFrame, machine: Machine, dtype: str | None) -> pd.DataFrame:
+    """With the columns that `overlapse read` gives other tools' rows."""
+    known = {"dtype": dtype, "in_place": samples["collective"].isin(IN_PLACE)}
+    known = {name: value for name, value in known.items() if name not in samples}
+    return with_bandwidths(
+        samples.assign(ranks=machine.ranks, nodes=machine.nodes, **known), machine.ranks
+    )
+
+
+def check_findings(checks: pd.DataFrame, skipped: Sequence[int] = ()) -> list[str]:
+    findings = []
+    for status, words in (("wrong", "gave WRONG results"), ("unavailable", "unavailable here")):
+        if names := list(checks.loc[checks["status"] == status, "setting"].unique()):
+            findings.append(f"Not timed at some sizes, since {words}: {', '.join(names)}.")
+    if len(skipped):
+        findings.append(
+            f"Sizes from {min(skipped)} bytes up were skipped: they do not fit in memory."
+        )
+    return findings
+
+
+def import_files(
+    entries: Sequence[str], column: str, label: Callable[[str | None, Path], str]
+) -> tuple[Machine, list[dict[str, Any]]]:
+    """Benchmark files as a notebook's samples. An entry is a path, or LABEL=PATH.
+
+    `label` gives each file's value of `column`. Runs with one label count as its blocks.
+    """
+    tables = []
+    for entry in entries:
+        name, _, path = ("", "", entry) if Path(entry).exists() else entry.rpartition("=")
+        table, notes = read_with_notes(path)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        if name or column not in table:
+            table[column] = [label(name or None, Path(source)) for source in table["source"]]
+        tables.append(table)
+    rows = _sound(pd.concat(tables, ignore_index=True))
+    rows["setting"] = rows["setting"].fillna("default") if "setting" in rows else "default"
+    cell = list(dict.fromkeys([*CELL, column]))
+    blocks = rows.groupby(cell).cumcount() + 1
+    kept = rows[[*cell, "dtype", "in_place", "time_us", "source"]]
+    records = [
+        {"key": f"block {number}", "rows": json.loads(block.to_json(orient="records"))}
+        for number, block in kept.groupby(blocks)
+    ]
+    sources = list(rows["source"].unique())
+    gpus = list(rows["gpu"].dropna().unique()) if "gpu" in rows else []
+    machine = Machine(
+        backend="auto",
+        ranks=int(rows["ranks"].iloc[0]),
+        nodes=int(rows["nodes"].fillna(1).iloc[0]),
+        gpu=" and ".join(gpus) or None,
+        source=Path(sources[0]).name if len(sources) == 1 else f"{len(sources)} files",
+    )
+    return machine, records
+
+
+def _sound(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows that can be trusted and compared: out of place where there are both."""
+    problems = table["problem"].where(table["collective"] != "unknown", "its collective is unknown")
+    for (source, problem), rows in table[problems != ""].groupby(["source", problems]):
+        warnings.warn(f"{source}: {len(rows)} rows are left out: {problem}", stacklevel=2)
+    table = table[(problems == "") & (table["size_bytes"] > 0)]
+    if table.empty:
+        raise OverlapseError(f"these files hold no sound row: {'; '.join(problems.unique())}")
+    for name in ("ranks", "nodes", "dtype"):
+        if len(values := table[name].dropna().unique()) > 1:
+            raise OverlapseError(
+                f"these files differ in {name} ({', '.join(map(str, values))}). Give one kind at a "
+                "time, or compare them in the notebook compare-runs."
+            )
+    in_place = table["in_place"].fillna(False).astype(bool)
+    only_in_place = in_place.groupby([table["source"], table["collective"]]).transform("all")
+    return table[~in_place | only_in_place].copy()

@@ -1,0 +1,1 @@
+large_size: 256MiB

@@ -1,0 +1,1 @@
+small_size: 1KiB

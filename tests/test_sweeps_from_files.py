@@ -1,0 +1,91 @@
+"""The baseline and the contention notebook on other people's benchmark files."""
+
+import math
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from overlapse import Baseline, Contention, OverlapseError, run_study
+from overlapse.plots import _contention
+from overlapse.study._curves import latency_and_bandwidth, size_reaching
+
+PUBLISHED = Path(__file__).parents[2] / "shared/data/benchmarks/cs244c"
+published = pytest.mark.skipif(not PUBLISHED.exists(), reason="needs CS244C-Research's files")
+
+
+def table_file(path, time_us, ranks=2):
+    sizes = [4**n for n in range(4, 15)]
+    rows = {"collective": "all_reduce", "ranks": ranks, "dtype": "fp32", "size_bytes": sizes}
+    pd.DataFrame(rows | {"time_us": list(map(time_us, sizes))}).to_csv(path, index=False)
+    return str(path)
+
+
+def test_labelled_files_become_settings_in_an_executed_notebook(tmp_path):
+    ring = table_file(tmp_path / "a.csv", lambda size: 20 + size / 1e5)
+    tree = table_file(tmp_path / "b.csv", lambda size: 10 + size / 5e4)
+    files = [ring, f"ring={ring}", f"Tree={tree}"]
+    out = run_study("baseline", parameters={"files": files}, out=tmp_path / "run") / "baseline"
+    model = pd.read_csv(out / "model.csv").iloc[0]
+    assert (model.latency_us, model.model_gb_s) == pytest.approx((20, 100))
+    assert model.hardware == "2 x unnamed device, from 2 files"
+    choices = pd.read_csv(out / "choices.csv").set_index("size_bytes")
+    assert list(choices["best"] == "tree") == list(choices.index < 1e6)
+    assert choices["loss_low"].isna().all()
+    assert {"loss.png", "ring-and-tree.png"} <= {path.name for path in out.glob("*.png")}
+
+    redrawn = Baseline(from_run=out.parent, out=tmp_path / "again")
+    redrawn.measure()
+    assert "gradient buckets of 8 MiB or more" in " ".join(redrawn.findings())
+
+
+def test_files_that_cannot_be_compared_are_refused(tmp_path):
+    two, four = (table_file(tmp_path / f"{n}.csv", math.sqrt, n) for n in (2, 4))
+    for phase, files, reason in [
+        (Baseline, [two, four], "differ in ranks"),
+        (Contention, [two], "does not say its stress"),
+        (Contention, [f"high={two}"], "needs an idle file"),
+    ]:
+        with pytest.raises(OverlapseError, match=reason):
+            phase(files=files, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@published
+def test_one_rank_runs_are_never_shown_as_bandwidth(tmp_path):
+    path = PUBLISHED / "phase1-baseline/a100-8gpu/results/baseline_auto.out"
+    with pytest.raises(OverlapseError, match="no sound row"), pytest.warns(match="left out"):
+        Baseline(files=[str(path)], out=tmp_path)
+
+
+@published
+def test_the_published_a100_runs_give_their_known_peak_and_slowdown(tmp_path):
+    idle = PUBLISHED / "phase1-baseline/a100-8gpu-new/results/results_8gpu_allreduce.txt"
+    baseline = Baseline(files=[str(idle)], out=tmp_path)
+    baseline.measure()
+    assert "peaks at 167.53 GB/s at 128 MiB" in baseline.findings()[0]
+    stressed = PUBLISHED.glob("phase2-contention/*a100*/**/*.txt")
+    contention = Contention(files=[f"idle={idle}", *map(str, stressed)], out=tmp_path)
+    contention.measure()
+    assert "1.18/21.04/37.00x its idle time over all sizes" in contention.findings()[0]
+    assert "/10.75/17.14x at 128 MiB" in contention.findings()[0]
+    assert contention.save().exists()
+
+
+@given(st.floats(1, 500), st.floats(0.5, 900))
+def test_the_model_recovers_a_latency_and_a_bandwidth(latency_us, gb_s):
+    curve = pd.DataFrame({"size_bytes": [2**n for n in range(3, 41)]})
+    curve["time_us"] = latency_us + curve["size_bytes"] / gb_s / 1e3
+    curve["algbw_gb_s"] = curve["size_bytes"] / curve["time_us"] / 1e3
+    fit = latency_and_bandwidth(curve)
+    assert (fit["latency_us"], fit["model_gb_s"]) == pytest.approx((latency_us, gb_s), rel=1e-3)
+    assert size_reaching(curve, 0.5) == pytest.approx(latency_us * gb_s * 1e3, rel=0.02)
+
+
+def test_telemetry_is_drawn_by_level():
+    rows = {"stress": ["idle", "high"], "time_s": [0, 1], "utilisation_pct": [3, 100]}
+    figure = _contention.telemetry(pd.DataFrame(rows | {"clock_mhz": 1980, "power_w": 90}), "")
+    drawn = [dots.get_offsets().tolist() for dots in figure.axes[0].collections]
+    assert drawn == [[[0, 3]], [], [], [[1, 100]]]
