@@ -27,6 +27,7 @@ def folder(path, slowdown):
     rows = [
         {"collective": "all_reduce", "dtype": "fp32", "ranks": 4, "nodes": 1, "in_place": True}
         | {"size_bytes": size, "setting": "default", "stress": stress, "block": block}
+        | {"what": "" if stress == "idle" else "compute"}
         | {"time_us": 50 * rng.uniform(0.99, 1.01) * (slowdown if stress == "high" else 1)}
         for size in Printed().sizes
         for stress in ("idle", "high")
@@ -83,7 +84,8 @@ def test_run_folders_are_matched_by_condition_with_intervals_from_blocks(tmp_pat
     assert set(summary["interval_from"]) == {"blocks"}
     assert summary.loc["high", "ratio_low"] > 1.4
     assert "within a run" in comparison.limits()[-1]
-    assert [axes.get_title("left") for axes in comparison.figure("ratio").axes] == ["idle", "high"]
+    titles = [axes.get_title("left") for axes in comparison.figure("ratio").axes]
+    assert titles == ["idle", "high, compute"]
     beside_a_file = Comparison([tmp_path / "a", saved("c.out", Printed())]).table("summary")
     assert beside_a_file[["stress", "in_place", "sizes"]].to_numpy().tolist() == [["idle", True, 4]]
 

@@ -44,8 +44,8 @@ def test_a_run_folder_gives_its_samples_with_their_further_columns(tmp_path):
     columns = "collective,dtype,ranks,nodes,size_bytes,in_place,time_us,setting,block"
     for part, text in {
         "baseline": f"{columns}\nall_reduce,bf16,4,1,2000000,True,20,ring/ll,1\n",
-        "contention": f"{columns},stress,source,load_pct\n"
-        "all_gather,bf16,4,1,2000000,False,40,default,2,high,process,99.5\n",
+        "contention": f"{columns},stress,what,load_pct\n"
+        "all_gather,bf16,4,1,2000000,False,40,default,2,high,memory,99.5\n",
     }.items():
         (tmp_path / part).mkdir()
         (tmp_path / part / "samples.csv").write_text(text)
@@ -55,7 +55,7 @@ def test_a_run_folder_gives_its_samples_with_their_further_columns(tmp_path):
     assert list(table["block"]) == [1, 2]
     last = table.iloc[1]
     assert last["source"] == str(tmp_path / "contention" / "samples.csv")
-    assert list(last[["stress", "stress_source", "load_pct"]]) == ["high", "process", 99.5]
+    assert list(last[["stress", "what", "load_pct"]]) == ["high", "memory", 99.5]
 
 
 @pytest.mark.parametrize(

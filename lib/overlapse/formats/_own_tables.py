@@ -13,7 +13,7 @@ _WHOLE = {"run": 0, "ranks": 1, "nodes": 1, "wrong": 0, "root": 0}
 _NUMBERS = ("time_us", "algbw_gb_s", "busbw_gb_s")
 _TEXT = (
     *("source", "collective", "dtype", "problem", "redop"),
-    *("gpu", "nccl", "hardware", "setting", "stress"),
+    *("gpu", "nccl", "hardware", "setting", "stress", "what"),
 )
 _KNOWN = (*_NEEDED, *_WHOLE, *_NUMBERS, *_TEXT, "in_place")
 
@@ -34,9 +34,6 @@ def read(text: str, collective: str | None) -> Reading | None:
         if name not in _KNOWN:
             for row, value in zip(reading.rows, _column(sheet.records, name), strict=True):
                 row[name] = value
-    if "stress" in sheet.columns and "run" not in sheet.columns:
-        for row in reading.rows:  # These describe the stress, and `source` is to name the file.
-            row |= {f"stress_{name}": row.pop(name) for name in ("kind", "source") if name in row}
     return reading
 
 

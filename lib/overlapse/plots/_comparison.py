@@ -1,6 +1,7 @@
 """Runs side by side: a colour for each run, and a panel for each set of conditions."""
 
 import math
+import textwrap
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -120,7 +121,9 @@ def _panels(
             draw(axes, rows, palette)
             sizes = sorted(set(rows["size_bytes"]))
             _style.size_axis(axes, sizes[:: math.ceil(len(sizes) / (10 // columns + 1))])
-            axes.set_title(describe(conditions), loc="left", fontsize=10)
+            axes.set_title(
+                textwrap.fill(describe(conditions), 130 // columns), loc="left", fontsize=10
+            )
             axes.set_ylabel("" if index % columns else label)
         for axes in panels.flat[len(groups) :]:
             axes.remove()

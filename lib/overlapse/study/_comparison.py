@@ -16,16 +16,15 @@ from overlapse.formats._benchmarks import read_with_notes
 from overlapse.formats._sources import Paths
 from overlapse.plots import _comparison as plots
 from overlapse.plots._style import png
+from overlapse.report._sentences import Sentences
 from overlapse.study._differences import Sample, difference
-from overlapse.study._results import Sentences
 
 _EXAMPLES = Path(__file__).parents[1] / "data" / "benchmarks"
 # What makes two timings of one size comparable, and what a file that is silent on it means.
 _CONDITIONS: dict[str, Any] = {
     "setting": "default",
     "stress": "idle",
-    "stress_kind": "",
-    "stress_source": "",
+    "what": "",  # The kind of stress.
     "collective": "unknown",
     "dtype": "unknown",
     "ranks": 0,
