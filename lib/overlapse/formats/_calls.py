@@ -101,25 +101,21 @@ _DTYPES = (
     ("uint32", 4, "unsignedint"),
     ("int64", 8, "long longint longlong"),
     ("uint64", 8, "unsignedlong longunsignedint"),
-    ("float16", 2, "half"),
-    ("bfloat16", 2, ""),
-    ("float32", 4, "float"),
-    ("float64", 8, "double"),
+    ("fp16", 2, "float16 half"),
+    ("bf16", 2, "bfloat16"),
+    ("fp32", 4, "float32 float"),
+    ("fp64", 8, "float64 double"),
     ("complex32", 4, "complexhalf"),
     ("complex64", 8, "complexfloat"),
     ("complex128", 16, "complexdouble"),
-    ("float8_e4m3fn", 1, "float8e4m3"),
-    ("float8_e4m3fnuz", 1, ""),
-    ("float8_e5m2", 1, ""),
-    ("float8_e5m2fnuz", 1, ""),
-    ("float8_e8m0fnu", 1, ""),
-    ("float4_e2m1fn_x2", 1, ""),
+    ("fp8e4m3", 1, "float8e4m3 float8e4m3fn"),
+    ("fp8e4m3fnuz", 1, "float8e4m3fnuz"),
+    ("fp8e5m2", 1, "float8e5m2"),
+    ("fp8e5m2fnuz", 1, "float8e5m2fnuz"),
+    ("fp8e8m0", 1, "float8e8m0fnu"),
+    ("fp4e2m1x2", 1, "float4e2m1fnx2"),
 )
-_DTYPE_OF = {
-    spelling: (name, size)
-    for name, size, others in _DTYPES
-    for spelling in (name.replace("_", ""), *others.split())
-}
+_DTYPE_OF = {spelt: (name, size) for name, size, more in _DTYPES for spelt in (name, *more.split())}
 
 
 def collective_of(name: str) -> str:

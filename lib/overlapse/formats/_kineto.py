@@ -2,9 +2,11 @@
 
 import math
 import re
+import sys
+from array import array
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -12,37 +14,18 @@ from numpy.typing import NDArray
 
 from overlapse.formats._calls import KERNEL, KernelKind, Rank, Trace, damage_note
 from overlapse.formats._json_array import FAULTS, Elements, mend
-from overlapse.formats._kineto_calls import Calls, Group, HostOperation
+from overlapse.formats._kineto_calls import Calls, Group
+from overlapse.formats._kineto_events import Category, Event, Threads, arguments
 from overlapse.formats._stream import Unreadable, check_length
-
-T = TypeVar("T")
 
 _EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
 _COMM = re.compile(r"(?:void )?(?:\w+::)*(?:nccl|rccl|msccl)\w*kernel", re.IGNORECASE)
-_KERNEL, _MEMORY, _RUNTIME, _HOST = range(4)
-_CATEGORIES = (
-    dict.fromkeys(("kernel", "Kernel"), _KERNEL)
-    | dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset"), _MEMORY)
-    | dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime"), _RUNTIME)
-    | dict.fromkeys(("cpu_op", "user_annotation", "Operator"), _HOST)
-)
 _HOST_NAMES = ("nccl:", "record_param_comms", "c10d::_allgather_base_", "ProfilerStep#")
-_LAUNCH = np.dtype([("correlation", "i8"), ("thread", "i4"), ("start_us", "f8")])
-_NOTHING = msgspec.Raw(b"{}")
-
-
-class _Event(msgspec.Struct, gc=False):
-    cat: str | None = None
-    name: str = ""
-    pid: int | str | None = None
-    tid: int | str | None = None
-    ts: float = math.nan
-    dur: float = math.nan
-    args: msgspec.Raw = _NOTHING
+_Id = Annotated[int, msgspec.Meta(ge=-1, le=2**63 - 1)]
 
 
 class _Link(msgspec.Struct, gc=False):
-    correlation: int = -1
+    correlation: _Id = -1
 
 
 class _Launch(_Link, gc=False):
@@ -71,18 +54,17 @@ class _Header(msgspec.Struct, rename="camel"):
 
 def read_kineto(path: Path, blocks: Iterator[bytes]) -> Trace:
     before, start = _find_events(blocks)
-    elements, kept = Elements(_Event, start, blocks), _Kept()
+    elements, kept = Elements(Event, start, blocks), _Kept()
     for events in elements:
         kept.add(events)
     header = _header(before + b"]" + elements.tail)
-    if not kept.kernels:
+    if not kept.kinds:
         raise Unreadable(
             "has no GPU kernel. If PyTorch wrote it, profile with ProfilerActivity.CUDA"
         )
     info = header.distributed_info or _Distributed()
     process = str(path) if info.rank is None else f"rank {info.rank}"
-    kernels = np.concatenate(kept.kernels)
-    threads = kept.link_launches(kernels)
+    kernels, threads = kept.kernels()
     comm = np.array([kind.work == "comm" for kind in kept.kinds])[kernels["kind"]]
     groups = info.pg_config if isinstance(info.pg_config, list) else []
     call_kinds, calls, external_ids = kept.calls.finish(
@@ -143,102 +125,89 @@ def _find_events(blocks: Iterator[bytes]) -> tuple[bytes, bytes]:
     return before + b"[", events[1:] + after
 
 
-def _arguments(events: list[_Event], kind: type[T]) -> list[T]:
-    """The events' args in one call of the decoder. Those of another shape count as empty."""
-    text = b"[%b]" % b",".join([event.args for event in events])
-    try:
-        return msgspec.json.decode(text, type=list[kind])  # type: ignore[valid-type]
-    except FAULTS:
-        if len(events) == 1:
-            return [kind()]
-        return [found for event in events for found in _arguments([event], kind)]
-
-
 class _Kept:
-    """The little of a trace that outlives its block."""
+    """The little of a trace that outlives its block, in columns."""
 
     def __init__(self) -> None:
         self.kinds: list[KernelKind] = []
-        self.kernels: list[NDArray[np.void]] = []
         self.steps: list[tuple[int, float, float]] = []
-        self.calls = Calls()
+        self.threads = Threads()
+        self.calls = Calls(self.threads)
         self.untimed = 0
-        self._known: dict[tuple[Any, ...], tuple[int, bool]] = {}
-        self._correlations: list[NDArray[np.float64]] = []
-        self._launches = [np.empty(0, _LAUNCH)]
-        self._threads: dict[object, int] = {}
+        self._known: dict[tuple[Any, ...], int] = {}
+        self._comm: set[int] = set()
+        self._kernels = array("q"), array("q"), array("d"), array("d")  # Link, kind, start, time.
+        self._launches = array("q"), array("q"), array("d")  # Link, thread, start.
 
-    def add(self, events: list[_Event]) -> None:
-        kernels, launches = [], []
-        category_of = _CATEGORIES.get
+    def add(self, events: list[Event]) -> None:
+        """This loop sees every event of a trace."""
+        kernels, launches, host = [], [], []
+        flow, operator, annotation = Category.FLOW, Category.OPERATOR, Category.ANNOTATION
+        runtime, driver = Category.RUNTIME, Category.DRIVER
+        on_gpu = Category.KERNEL, Category.COPY, Category.FILL
         for event in events:
-            category = category_of(event.cat)  # type: ignore[arg-type]
-            if category is None:
+            if (category := event.cat) is flow:
                 continue
-            if category == _HOST:
+            if category is operator or category is annotation:
                 if event.name.startswith(_HOST_NAMES):
-                    self._add_host(event)
-            elif category == _RUNTIME:
+                    host.append(event)
+            elif category is runtime or category is driver:
                 if "Launch" in event.name:
                     launches.append(event)
-            elif 0 <= event.dur < 1e15 and -1e17 < event.ts < 1e17:
-                kernels.append(event)
-            else:
-                self.untimed += 1
-        if kernels:
-            self._add_kernels(kernels)
-        if launches:
-            rows = [
-                (link.correlation % 2**53, self._thread(event), event.ts)
-                for event, link in zip(launches, _arguments(launches, _Link), strict=True)
-                if link.correlation >= 0
-            ]
-            self._launches.append(np.array(rows, _LAUNCH))
+            elif category in on_gpu:
+                if 0 <= event.dur < 1e15 and -1e17 < event.ts < 1e17:
+                    kernels.append(event)
+                else:
+                    self.untimed += 1
+        self._add_host(host)
+        self._add_kernels(kernels)
+        links, threads, starts = self._launches
+        links.fromlist([link.correlation for link in arguments(launches, _Link)])
+        threads.fromlist([self.threads[event.tid] for event in launches])
+        starts.fromlist([event.ts for event in launches])
 
-    def _thread(self, event: _Event) -> int:
-        # Some releases write a thread as a number in one category and as text in another.
-        return self._threads.setdefault(str(event.tid), len(self._threads))
+    def _add_host(self, events: list[Event]) -> None:
+        for event in events:
+            if not (0 <= event.dur < 1e15 and -1e17 < event.ts < 1e17):
+                continue
+            if event.name[0] != "P":
+                event.name, event.args = sys.intern(event.name), event.args.copy()
+                self.calls.host.append(event)
+            elif number := re.fullmatch(r"ProfilerStep#([0-9]{1,15})", event.name):
+                self.steps.append((int(number[1]), event.ts, event.ts + event.dur))
 
-    def _add_host(self, event: _Event) -> None:
-        if not event.dur >= 0 or not math.isfinite(end_us := event.ts + event.dur):
-            return
-        if not event.name.startswith("ProfilerStep#"):
-            operation = HostOperation(event.ts, end_us, event.name, event.args.copy())
-            self.calls.host.setdefault(self._thread(event), []).append(operation)
-        elif number := re.fullmatch(r"ProfilerStep#([0-9]{1,15})", event.name):
-            self.steps.append((int(number[1]), event.ts, end_us))
-
-    def _add_kernels(self, events: list[_Event]) -> None:
-        rows, launches = [], _arguments(events, _Launch)
+    def _add_kernels(self, events: list[Event]) -> None:
+        links, kinds, starts, times = self._kernels
+        launches, known, comm = arguments(events, _Launch), self._known, self._comm
         for event, launch in zip(events, launches, strict=True):
             key = (event.name, launch.grid, launch.block, event.pid, event.tid)
-            if (known := self._known.get(key)) is None:
-                kind = _kernel_kind(event, launch)
-                known = self._known[key] = len(self.kinds), kind.work == "comm"
-                self.kinds.append(kind)
-            rows.append((known[0], event.ts, event.dur, math.nan))
-            if known[1]:
+            if (kind := known.get(key)) is None:
+                kind = known[key] = len(self.kinds)
+                self.kinds.append(_kernel_kind(event, launch))
+                if self.kinds[kind].work == "comm":
+                    comm.add(kind)
+            kinds.append(kind)
+            if kind in comm:
                 self.calls.add(event.args, launch.correlation)
-        self.kernels.append(np.array(rows, KERNEL))
-        links = [link.correlation % 2**53 if link.correlation >= 0 else -1 for link in launches]
-        self._correlations.append(np.array(links, float))
+        links.fromlist([launch.correlation for launch in launches])
+        starts.fromlist([event.ts for event in events])
+        times.fromlist([event.dur for event in events])
 
-    def link_launches(self, kernels: NDArray[np.void]) -> NDArray[np.int32]:
-        """Fill in when each kernel was launched, and return by which thread, or -1."""
-        launches = np.concatenate(self._launches)
-        if not len(launches):
-            return np.full(len(kernels), -1, np.int32)
-        launches = launches[np.argsort(launches["correlation"], kind="stable")]
-        wanted = np.concatenate(self._correlations).astype(np.int64)
-        places = np.searchsorted(launches["correlation"], wanted).clip(max=len(launches) - 1)
-        found = launches[places]
-        linked = found["correlation"] == wanted
-        kernels["launch_us"] = np.where(linked, found["start_us"], math.nan)
-        return np.where(linked, found["thread"], -1)
+    def kernels(self) -> tuple[NDArray[np.void], NDArray[np.int64]]:
+        """The kernels, and for each the thread that launched it, or -1."""
+        wanted, *columns = map(np.asarray, self._kernels)
+        links, threads, starts = map(np.asarray, self._launches)
+        order = np.argsort(links, kind="stable")
+        places = np.searchsorted(links[order], wanted)
+        places[(np.append(links[order], -1)[places] != wanted) | (wanted < 0)] = -1
+        kernels = np.empty(len(wanted), KERNEL)
+        kernels["kind"], kernels["start_us"], kernels["time_us"] = columns
+        kernels["launch_us"] = np.append(starts[order], math.nan)[places]
+        return kernels, np.append(threads[order], -1)[places]
 
 
-def _kernel_kind(event: _Event, launch: _Launch) -> KernelKind:
-    if _CATEGORIES[event.cat or ""] == _MEMORY:
+def _kernel_kind(event: Event, launch: _Launch) -> KernelKind:
+    if event.cat is not Category.KERNEL:
         work = "memory"
     else:
         work = "comm" if _COMM.match(event.name) else "compute"

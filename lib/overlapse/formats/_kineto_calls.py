@@ -3,7 +3,8 @@
 import bisect
 import math
 import re
-from typing import Annotated, Any, NamedTuple
+from collections import defaultdict
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -21,6 +22,7 @@ from overlapse.formats._calls import (
     role_of,
 )
 from overlapse.formats._json_array import FAULTS
+from overlapse.formats._kineto_events import Event, Threads
 
 _SAME_CALL_US = 50  # NCCL runs a long group as several kernels, one right after the other.
 _Signed = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]  # PyTorch writes -1 for "none".
@@ -31,13 +33,6 @@ class Group(msgspec.Struct):
     pg_name: str | int = ""
     pg_size: Rank | None = None
     ranks: list[int] | str | None = None
-
-
-class HostOperation(NamedTuple):
-    start_us: float
-    end_us: float
-    name: str
-    args: msgspec.Raw
 
 
 class _Description(msgspec.Struct, frozen=True, gc=False):
@@ -71,8 +66,9 @@ _SHAPES = msgspec.json.Decoder(_Shapes)
 
 
 class Calls:
-    def __init__(self) -> None:
-        self.host: dict[int, list[HostOperation]] = {}  # By thread.
+    def __init__(self, threads: Threads) -> None:
+        self.host: list[Event] = []  # What the host did that may describe a call.
+        self._threads = threads
         self.damaged, self.first_fault = 0, ""
         self._descriptions: dict[_Description, int] = {}
         self._rows: list[tuple[int, int, float, int]] = []
@@ -100,7 +96,7 @@ class Calls:
         group_count: int | None,
         kernel_kinds: list[KernelKind],
         kernels: NDArray[np.void],
-        threads: NDArray[np.int32],
+        threads: NDArray[np.int64],
     ) -> tuple[list[CallKind], NDArray[np.void], NDArray[np.float64]]:
         """The kinds, the calls in order of their start, and their external ids."""
         described = [bool(description.name) for description in self._descriptions]
@@ -144,36 +140,37 @@ class Calls:
         return kinds, table, np.array(external_ids)
 
     def _recover(
-        self, bare: list[int], kernels: NDArray[np.void], threads: NDArray[np.int32]
+        self, bare: list[int], kernels: NDArray[np.void], threads: NDArray[np.int64]
     ) -> dict[int, list[int]]:
         """Descriptions for kernels that have none, from what their thread did at the launch."""
-        recovered = {}
-        for thread, operations in self.host.items():
-            operations.sort(key=lambda operation: (operation.start_us, -operation.end_us))
-            starts = [operation.start_us for operation in operations]
+        recovered, by_thread = {}, defaultdict(list)
+        for operation in sorted(self.host, key=lambda operation: (operation.ts, -operation.dur)):
+            by_thread[self._threads[operation.tid]].append(operation)
+        for thread, operations in by_thread.items():
+            starts = [operation.ts for operation in operations]
             launches = np.sort(kernels["launch_us"][threads == thread]).tolist()
             for n in np.array(bare)[threads[bare] == thread].tolist():
                 launch_us = float(kernels["launch_us"][n])
                 earlier = bisect.bisect_left(launches, launch_us)
                 first = bisect.bisect_right(starts, launches[earlier - 1]) if earlier else 0
                 end = bisect.bisect_right(starts, launch_us)
-                around = [o for o in operations[max(0, end - 8) : end] if o.end_us >= launch_us]
+                around = [o for o in operations[max(0, end - 8) : end] if o.ts + o.dur >= launch_us]
                 found = _from_host(around, operations[first:end])
                 recovered[n] = [self._place(description) for description in found]
         return recovered
 
 
-def _decoded(decoder: "msgspec.json.Decoder[Any]", operation: HostOperation) -> Any:
+def _decoded(decoder: "msgspec.json.Decoder[Any]", operation: Event) -> Any:
     try:
         return decoder.decode(operation.args)
     except FAULTS:
         return decoder.type()
 
 
-def _from_host(around: list[HostOperation], since: list[HostOperation]) -> list[_Description]:
+def _from_host(around: list[Event], since: list[Event]) -> list[_Description]:
     """From the operations around a launch, or those since the thread's previous NCCL launch."""
 
-    def descriptions(operations: list[HostOperation]) -> list[_Description]:
+    def descriptions(operations: list[Event]) -> list[_Description]:
         found = [_decoded(_DESCRIPTION, o) for o in operations if o.name == "record_param_comms"]
         return [description for description in found if collective_of(description.name)]
 
@@ -194,7 +191,7 @@ def _from_host(around: list[HostOperation], since: list[HostOperation]) -> list[
     return [msgspec.structs.replace(batch[0], inputs=inputs or None, outputs=outputs or None)]
 
 
-def _from_annotation(annotation: HostOperation, around: list[HostOperation]) -> _Description:
+def _from_annotation(annotation: Event, around: list[Event]) -> _Description:
     shapes = _decoded(_SHAPES, annotation)
     name = annotation.name.removeprefix("nccl:").split(" ")[0]
     dtype = shapes.types[0] if len(set(shapes.types)) == 1 else ""

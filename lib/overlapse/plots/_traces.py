@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from overlapse.plots import _style
-from overlapse.traces._findings import describe, rank_labels, short_name
+from overlapse.traces._findings import describe, duration, rank_labels, short_name
 from overlapse.traces._job import Job
 from overlapse.traces._overlap import Union
 
@@ -18,11 +17,17 @@ _MOST_BARS = 12
 _MOST_RANKS = 16
 _MOST_POINTS = 5000
 _WAIT, _PALE = "#de8f05", "#c4c4c4"
-_COLLECTIVES = (
-    *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"),
-    *("send_recv", "reduce", "gather", "scatter"),
-)
-_COLOURS = dict(zip(_COLLECTIVES, sns.color_palette("colorblind"), strict=False))
+_MARKS = {
+    "all_reduce": ("o", _style.ACCENT),
+    "all_gather": ("s", _WAIT),
+    "reduce_scatter": ("D", "#029e73"),
+    "all_to_all": ("X", "#b3121b"),
+    "broadcast": ("^", "#cc78bc"),
+    "send_recv": (">", _style.INK),
+    "reduce": ("v", "#56b4e9"),
+    "gather": ("P", "#ca9161"),
+    "scatter": ("*", _style.GREY),
+}
 
 
 def _size(rows: int) -> tuple[float, float]:
@@ -72,7 +77,8 @@ def bandwidth(collectives: pd.DataFrame, hardware: str) -> Figure:
     with _style.canvas(title, hardware, (9, 4)) as (figure, axes):
         for name, rows in calls.groupby("collective"):
             points = rows["size_bytes"], rows["busbw_gb_s"]
-            axes.scatter(*points, s=28, color=_COLOURS[str(name)], alpha=0.7, lw=0, label=name)
+            marker, colour = _MARKS[str(name)]
+            axes.scatter(*points, s=32, marker=marker, color=colour, alpha=0.7, lw=0, label=name)
         low, high = np.log2(calls["size_bytes"].agg(["min", "max"]))
         _style.size_axis(axes, [2**power for power in range(int(low), int(high) + 2)])
         axes.set(ylabel="Bus bandwidth (GB/s)", ylim=(-0.03 * calls["busbw_gb_s"].max(), None))
@@ -128,11 +134,11 @@ def _ratios(title: str, hardware: str, labels: list[str], ratios: Any, unit: str
 def slowdown(table: pd.DataFrame, hardware: str) -> Figure:
     top = table.head(_MOST_BARS)
     labels = [
-        f"{short_name(kernel)}, {alone_us:.3g} µs"
+        f"{short_name(kernel)}, {duration(alone_us)}"
         for kernel, alone_us in zip(top["kernel"], top["alone_us"], strict=True)
     ]
     title = "Kernels beside a collective, by the time that they lose"
-    return _ratios(title, hardware, labels, top["slowdown"], "Median time over that alone")
+    return _ratios(title, hardware, labels, top["slowdown"], "Median time, over its time alone")
 
 
 def baseline(table: pd.DataFrame, hardware: str) -> Figure:

@@ -96,23 +96,33 @@ class _Index:
         return partner
 
 
+class _Fit(NamedTuple):
+    pairs: int
+    scatter_us: float  # Of the differences between the pairs' ends.
+    score: float  # More for more pairs, and for less scatter.
+    offset_us: float  # The median of those differences.
+
+
 def _offset(index: _Index, theirs: Calls) -> float:
-    """Zero, unless another difference between the clocks explains the calls clearly better."""
+    """The clocks are taken to agree, unless an offset explains the calls clearly better."""
     ours, count = index.calls, len(theirs.end)
     sample = theirs.at(np.unique(np.linspace(0, count - 1, _SAMPLE).astype(int)))
 
-    def fit(offset_us: float) -> tuple[int, float, float]:
-        """How many pair up, how far their ends scatter, and a score that weighs the two."""
+    def fit(offset_us: float) -> _Fit:
         partner = index.partners(sample.shifted(offset_us))
         gaps = ours.end[partner[partner >= 0]] - sample.end[partner >= 0]
         if not len(gaps):
-            return 0, np.inf, 0
-        scatter = abs(gaps - np.median(gaps))
-        return len(gaps), float(np.median(scatter)), float((1 / (1 + scatter / _SLACK_US)).sum())
+            return _Fit(0, np.inf, 0, offset_us)
+        middle = float(np.median(gaps))
+        scatter = abs(gaps - middle)
+        score = float((1 / (1 + scatter / _SLACK_US)).sum())
+        return _Fit(len(gaps), float(np.median(scatter)), round(score, 6), middle)
 
-    plain_pairs, plain_scatter, _ = fit(0)
-    if plain_pairs >= len(sample.end) / 2 and plain_scatter <= 2:
-        return 0
+    plain = fit(0)
+    # Long calls overlap despite a small offset, which then shows in how their ends agree.
+    small_us = plain.offset_us if plain.scatter_us <= _SLACK_US else 0
+    if plain.pairs >= max(8, len(sample.end) / 2) and plain.scatter_us <= 2:
+        return small_us
     offsets = {0.0}
     for anchor in {0, count // 2, count - 1}:
         like = np.flatnonzero(ours.signature == theirs.signature[anchor])
@@ -121,11 +131,11 @@ def _offset(index: _Index, theirs: Calls) -> float:
         for middle in (nth, max(0, nth + surplus)):
             near = like[max(0, middle - _REACH) : middle + _REACH + 1]
             offsets |= set((ours.end[near] - theirs.end[anchor]).tolist())
-    fits = {offset_us: fit(offset_us) for offset_us in sorted(offsets, key=abs)}
-    best = max(fits, key=lambda offset_us: round(fits[offset_us][2], 6))
-    pairs, scatter, _ = fits[best]
-    tighter = pairs >= max(8, plain_pairs / 2) and 4 * scatter + 2 < plain_scatter
-    return best if tighter or plain_pairs < pairs / 2 else 0
+    best = max(map(fit, sorted(offsets, key=abs)), key=lambda found: found.score)
+    tighter = best.pairs >= max(8, plain.pairs / 2) and 4 * best.scatter_us + 2 < plain.scatter_us
+    if tighter or plain.pairs < best.pairs / 2:
+        return best.offset_us
+    return small_us if fit(small_us).pairs >= plain.pairs else 0
 
 
 def _pair_eager_calls(ours: Calls, theirs: Calls, partner: Places) -> None:

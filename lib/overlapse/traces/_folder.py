@@ -17,6 +17,7 @@ from overlapse._errors import OverlapseError
 from overlapse._files import read_text, write_json
 from overlapse._version import __version__
 from overlapse.formats._traces import RESULTS_MARK
+from overlapse.traces._arrays import with_nones
 
 FORMAT = 1
 TABLES = ("collectives", "summary", "ranks", "slowdown", "baseline", "calls")
@@ -98,7 +99,7 @@ def _cells(column: "pd.Series[Any]") -> list[bytes]:
             values = column.to_numpy()
             numbers = np.where(abs(values) < 1, values, values.round(6)).tolist()
         else:
-            numbers = column.to_numpy(object, na_value=None).tolist()
+            numbers = with_nones(column).tolist()
         return msgspec.json.encode(numbers)[1:-1].replace(b"null", b"").split(b",")
     places, distinct = pd.factorize(column)
     texts = np.array([*(_text(str(value)) for value in distinct), b""], object)

@@ -164,7 +164,7 @@ def _distinct(traces: list[Trace], world_size: int | None, notes: list[str]) -> 
             notes.append(f"{trace.path} is left out: {twin.path} covers the same rank and time.")
         else:
             peers.append(trace)
-    return [trace for peers in kept.values() for trace in peers]
+    return sorted((t for peers in kept.values() for t in peers), key=lambda t: t.rank or 0)
 
 
 def _repeats(trace: Trace, other: Trace) -> bool:

@@ -39,8 +39,8 @@ class Union:
 
     def _until(self, times: Times) -> Times:
         begun = np.searchsorted(self.start, times)
-        unspent: Times = (np.append(-np.inf, self.end)[begun] - times).clip(min=0)
-        return self._before[begun] - unspent
+        unspent = (np.append(-np.inf, self.end)[begun] - times).clip(min=0)
+        return np.asarray(self._before[begun] - unspent)
 
 
 class _Device(NamedTuple):
@@ -111,7 +111,7 @@ class Overlap:
             runs[runs["alone"] == side].groupby("name")["time_us"].agg(["size", "median"])
             for side in (True, False)
         )
-        both = alone.join(beside, how="inner", lsuffix="_alone")
+        both = alone.add_suffix("_alone").join(beside, how="inner")
         both = both[(both[["size", "size_alone"]].min(axis=1) >= FEWEST_RUNS)]
         names = list(self._names)
         rows = [

@@ -26,7 +26,7 @@ def _whole(values: Any) -> Any:
 
 
 def _ratio(top: Times, bottom: Times) -> Times:
-    return np.divide(top, bottom, out=np.full(len(top), np.nan), where=bottom > 0)
+    return top / np.where(bottom > 0, bottom, np.nan)
 
 
 def _bus_factors(collective: NDArray[Any], ranks: Times) -> Times:
@@ -74,12 +74,11 @@ class Tables:
         return reduced
 
     def of_kind(self, column: str, calls: Any = slice(None)) -> NDArray[Any]:
-        values: NDArray[Any] = self.job.kind_table[column].to_numpy()
-        return values[self.job.calls["kind"][calls]]
+        return np.take(self.job.kind_table[column].to_numpy(), self.job.calls["kind"][calls])
 
     def _is(self, *collectives: str) -> NDArray[np.bool_]:
-        marks: NDArray[np.bool_] = self.job.kind_table["collective"].isin(collectives).to_numpy()
-        return marks[self.job.calls["kind"]]
+        marks = np.array([kind.collective in collectives for kind in self.job.kinds], bool)
+        return np.take(marks, self.job.calls["kind"])
 
     @cached_property
     def overlap(self) -> Overlap | None:
@@ -177,7 +176,7 @@ class Tables:
 
         def total(owner: NDArray[np.int64], values: Times) -> Times:
             sums = pd.Series(values).groupby(owner).sum(min_count=1)
-            return sums.reindex(range(count)).to_numpy()
+            return np.asarray(sums.reindex(range(count)), float)
 
         waited_us = total(job.process_of, self.wait_of_call)
         caused_us = np.nan_to_num(total(self._last, self._wait_us))

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from overlapse.traces._arrays import Places, Times, split
+from overlapse.traces._arrays import Places, Times, split, with_nones
 from overlapse.traces._findings import rank_labels
 from overlapse.traces._job import FORMATS
 from overlapse.traces._tables import Tables
@@ -61,7 +61,7 @@ def _events(tables: Tables, first_pid: int, named: bool) -> Iterator[list[Any]]:
     call_names = _raw(
         [f"{kind.role or kind.collective} {kind.dtype}".strip() for kind in job.kinds]
     )
-    sizes = tables.collectives["size_bytes"].to_numpy(object, na_value=None)
+    sizes = with_nones(tables.collectives["size_bytes"])
 
     for place, label in enumerate(rank_labels(tables.ranks)):
         pid, tracks = first_pid + place, dict[str, int]()
@@ -107,7 +107,7 @@ def _raw(texts: list[str]) -> NDArray[np.object_]:
     return np.fromiter((msgspec.Raw(_encode(text)) for text in texts), object, len(texts))
 
 
-def _slices(columns: tuple[NDArray[Any], ...], details: Iterator[_Call] | None = None) -> list[Any]:
+def _slices(columns: tuple[NDArray[Any], ...], details: Iterator[Any] | None = None) -> list[Any]:
     lists = [column.tolist() for column in columns]
     return list(map(_Slice, *lists, details or repeat(msgspec.UNSET)))
 
