@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from overlapse._collectives import bus_factor
+from overlapse._collectives import COLLECTIVES, bus_factor
 from overlapse._errors import OverlapseError
 from overlapse.formats import (
     _guide_tables,
@@ -73,7 +73,7 @@ def survey(paths: Paths, collective: str | None = None) -> Found:
     asked = None if collective is None else words.collective_named(collective)
     if collective is not None and asked is None:
         raise OverlapseError(
-            f"{collective!r} is no collective; choose from {', '.join(words.COLLECTIVES)}"
+            f"{collective!r} is no collective; choose from {', '.join(COLLECTIVES)}"
         )
     rows, notes, logs = [], [], []
     for path in dict.fromkeys(file for given in _sources.named(paths) for file in _files(given)):

@@ -5,6 +5,7 @@ The file's name, {GPU}_{operation}_{precision}[_{nodes}_{gpus}[_{parts}_{part}]]
 
 import re
 
+from overlapse._collectives import IN_PLACE
 from overlapse._errors import OverlapseError
 from overlapse.formats import _delimited
 from overlapse.formats import _measurements as words
@@ -13,7 +14,6 @@ from overlapse.formats._measurements import NoResultError, Reading
 COLUMNS = ("shape", "nodes", "GPUsPerNode", "dur(us)")
 # `shape` counts the elements of a rank's input, which for these is one share of the whole buffer.
 SHAPE_IS_A_SHARE = ("all_gather", "gather")
-_IN_PLACE = ("all_reduce", "broadcast", "reduce")
 _PRECISION = re.compile(r"(?:^|_)(fp16|bf16|fp32|fp64)(?![a-z0-9])", re.I)
 
 
@@ -45,7 +45,7 @@ def read(text: str, file_name: str, collective: str | None) -> Reading | None:
                 "nodes": nodes,
                 "dtype": dtype,
                 "size_bytes": elements * words.ELEMENT_BYTES[dtype],
-                "in_place": collective in _IN_PLACE,
+                "in_place": collective in IN_PLACE,
                 "time_us": None if record.blank("dur(us)") else record.number("dur(us)"),
                 "gpu": gpu,
             }

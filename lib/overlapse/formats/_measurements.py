@@ -4,14 +4,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from overlapse._collectives import COLLECTIVES
 from overlapse._errors import OverlapseError
 
-COLLECTIVES = (
-    *("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"),
-    *("scatter", "gather", "all_to_all", "send_recv"),
-)
-# NCCL counts these by one rank's share of the buffer.
-SHARED_OUT = {"all_gather", "reduce_scatter", "scatter", "gather", "all_to_all"}
 UNKNOWN = "unknown"
 ONE_RANK = "one rank: nothing was communicated"
 FAILED = "failed validation"

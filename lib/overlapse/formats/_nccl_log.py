@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from overlapse._collectives import SHARDED
 from overlapse._errors import OverlapseError
 from overlapse.formats import _console, _nccl_debug, _sources
 from overlapse.formats import _measurements as words
@@ -126,7 +127,7 @@ class _Tally:
         caller, share, size = (process, call.communicator, call.name), None, None
         if dtype:
             share = call.count * words.ELEMENT_BYTES[dtype]
-            size = share * (call.ranks if collective in words.SHARED_OUT else 1)
+            size = share * (call.ranks if collective in SHARDED else 1)
         kind = _Kind(collective, dtype, call.ranks, size)
         self._calls[kind][caller] += 1
         for writer in ((process, thread), process):
@@ -143,7 +144,7 @@ class _Tally:
     def _kind_without_call(self, process: str, decision: Decision) -> _Kind:
         collective = _collective(decision.name) if decision.name else words.UNKNOWN
         ranks = min(self._sizes[process]) if len(self._sizes[process]) == 1 else None
-        if decision.per_rank and collective in words.SHARED_OUT:
+        if decision.per_rank and collective in SHARDED:
             return _Kind(collective, None, ranks, ranks and ranks * decision.logged_bytes)
         return _Kind(collective, None, ranks, decision.logged_bytes)
 

@@ -5,10 +5,11 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from overlapse._collectives import bus_factor
+from overlapse._collectives import COLLECTIVES, SHARDED, bus_factor
 from overlapse.formats import _measurements as words
-from overlapse.formats._measurements import COLLECTIVES, SHARED_OUT, NoResultError, Reading
+from overlapse.formats._measurements import NoResultError, Reading
 
+_SHARDED = set(SHARDED)
 _REDUCING = {"all_reduce", "reduce_scatter", "reduce"}
 _ROOTED = {"broadcast", "reduce", "scatter", "gather"}
 _UNCHECKED_IN_PLACE = {"all_to_all", "send_recv"}
@@ -98,7 +99,7 @@ def _candidates(run: Run) -> list[str]:
     else:
         clues.append({*COLLECTIVES} - _REDUCING)
     if share and (share > 1 or run.ranks != 1):
-        clues.append(SHARED_OUT if share > 1 else {*COLLECTIVES} - SHARED_OUT)
+        clues.append(_SHARDED if share > 1 else {*COLLECTIVES} - _SHARDED)
     if run.columns and not every_column and last.redop is None:
         # Of the collectives that reduce nothing, only all-to-all had a (blank) redop column.
         clues.append({"all_to_all"} if "redop" in run.columns else {*COLLECTIVES} - {"all_to_all"})
@@ -138,7 +139,7 @@ def _narrowed(
 
 def _ranks(run: Run, fitting: list[str]) -> int | None:
     """The rows outrank the list of devices, which people shorten when they paste it."""
-    if (share := _share(run)) and set(fitting) <= SHARED_OUT:
+    if (share := _share(run)) and set(fitting) <= _SHARDED:
         return share
     if fitting != ["all_reduce"] or (run.ranks and _fits(run, bus_factor(fitting[0], run.ranks))):
         return run.ranks

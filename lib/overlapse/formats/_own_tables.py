@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from overlapse._collectives import COLLECTIVES
 from overlapse._errors import OverlapseError
 from overlapse.formats import _delimited
 from overlapse.formats import _measurements as words
@@ -50,7 +51,7 @@ def _row(record: Record, asked: str | None, notes: list[str]) -> dict[str, Any]:
     if name == words.UNKNOWN:
         return row | _settled(row.get("problem", ""), asked, notes)
     if not words.collective_named(name) and "busbw_gb_s" not in row:
-        raise record.error("collective", f"and must be one of {', '.join(words.COLLECTIVES)}")
+        raise record.error("collective", f"and must be one of {', '.join(COLLECTIVES)}")
     return row | {"collective": words.collective_named(name) or name}
 
 
