@@ -207,6 +207,11 @@ def test_an_inspector_log_keeps_its_whole_records(tmp_path, block_bytes):
     assert "truncated" in trace.notes[0]
 
 
+def test_inspector_records_may_be_gathered_into_an_array(tmp_path):
+    (tmp_path / "t").write_text(f"[{inspector_line(0, 0, 5)},{inspector_line(0, 1, 6.0)}]")
+    assert read_trace(tmp_path / "t").calls["time_us"].tolist() == [5, 6]
+
+
 @pytest.mark.parametrize("block_bytes", [30, 2**18])
 def test_the_example_profilers_invalid_json(tmp_path, block_bytes):
     (tmp_path / "t").write_text("""[

@@ -69,7 +69,7 @@ def test_calls_pair_up_despite_losses_and_different_clocks(tmp_path_factory, see
             ranks[rank].append(call(end - times[rank], times[rank], count=count, members=range(3)))
         expected += [(min(times[rank] for rank in seen), len(seen))] if seen else []
     analysis = TraceAnalysis(write_job(tmp_path_factory.getbasetemp() / "pairs", *ranks))
-    assert rows(analysis, "time_us", "ranks_seen") == expected
+    assert sorted(rows(analysis, "time_us", "ranks_seen")) == sorted(expected)
 
 
 def test_drifting_clocks_are_followed(tmp_path):

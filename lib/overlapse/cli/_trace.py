@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from typing import TextIO
 
 from overlapse.cli._commands import Commands
 
@@ -13,9 +14,10 @@ _SHOWN = (
 )
 
 
-def _plain(text: str) -> str:
-    """Text from a file must not steer the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+def _show(text: str, stream: TextIO) -> None:
+    """Text from a file must neither steer the terminal nor fail in its encoding."""
+    text, encoding = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text), stream.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), file=stream)
 
 
 def _trace(arguments: argparse.Namespace) -> int:
@@ -29,7 +31,7 @@ def _trace(arguments: argparse.Namespace) -> int:
     )
     saved = analysis.save(arguments.out, report=arguments.report, overwrite=arguments.overwrite)
     for problem in fewer(analysis.problems()):
-        print(_plain(f"overlapse: warning: {problem}"), file=sys.stderr)
+        _show(f"overlapse: warning: {problem}", sys.stderr)
 
     lines, summary = [repr(analysis), ""], analysis.table("summary")
     if len(summary):
@@ -46,7 +48,7 @@ def _trace(arguments: argparse.Namespace) -> int:
             "",
         ]
     lines += [*analysis.findings(), "", f"{'Report' if arguments.report else 'Tables'}: {saved}"]
-    print(_plain("\n".join(lines)))
+    _show("\n".join(lines), sys.stdout)
     return 0
 
 

@@ -74,6 +74,8 @@ def read_example_profiler(path: Path, start: bytes, rest: Iterator[bytes]) -> Tr
                 calls.append((kind, -1 if given.seq_num is None else given.seq_num, clocks))
     if elements.tail.strip():
         raise Unreadable("has more text after its list of events")
+    if not calls and elements.damaged:
+        raise Unreadable(f"has no sound event of the example profiler ({elements.first_fault})")
     if not calls:
         raise Unreadable(
             "has no COLL or P2P event. If the example profiler wrote it, add 2 and 4 to "

@@ -20,7 +20,7 @@ from overlapse.formats._calls import (
     role_of,
     with_nccl_size,
 )
-from overlapse.formats._json_array import FAULTS, mend
+from overlapse.formats._json_array import FAULTS, Elements, mend
 from overlapse.formats._stream import Unreadable, check_length
 
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
@@ -77,7 +77,7 @@ class _Record(msgspec.Struct, gc=False):
     p2p_perf: _Transfer | None = None
 
 
-_DECODER = msgspec.json.Decoder(_Record)
+_DECODER = msgspec.json.Decoder(_Record, strict=False)
 _Key = tuple[_Header, _Metadata, str, int, int | None, str]
 
 
@@ -143,7 +143,12 @@ def _kind(
 
 def _records(blocks: Iterator[bytes], faults: list[str]) -> Iterator[list[_Record]]:
     """Records start a line. That also holds after a tool such as jq has indented them."""
-    text = b""
+    text = next(blocks, b"")
+    if text.startswith(b"["):  # Gathered into one array, as by jq -s.
+        elements = Elements(_Record, text[1:], blocks)
+        yield from elements
+        faults += [elements.first_fault] * elements.damaged
+        return
     for block in blocks:
         text += block
         check_length(text)

@@ -42,14 +42,14 @@ class _Distributed(msgspec.Struct):
 
 
 class _Device(msgspec.Struct):
-    name: str = ""
+    name: str | None = None
 
 
 class _Header(msgspec.Struct, rename="camel"):
     trace_events: msgspec.Raw
     distributed_info: _Distributed | None = None
     device_properties: list[_Device] = []
-    base_time_nanoseconds: int = 0
+    base_time_nanoseconds: int | float = 0  # Tools such as jq write it back as 1.79e+18.
 
 
 def read_kineto(path: Path, blocks: Iterator[bytes]) -> Trace:
@@ -82,8 +82,8 @@ def read_kineto(path: Path, blocks: Iterator[bytes]) -> Trace:
         process=process,
         rank=info.rank,
         world_size=info.world_size,
-        device=header.device_properties[0].name if header.device_properties else "",
-        base_ns=header.base_time_nanoseconds,
+        device=next((device.name for device in header.device_properties if device.name), ""),
+        base_ns=int(header.base_time_nanoseconds),
         external_ids=external_ids,
         kernel_kinds=kept.kinds,
         kernels=kernels,

@@ -56,7 +56,7 @@ def arguments(events: list[Event], kind: type[T]) -> list[T]:
     """The events' args in one call of the decoder. Those of another shape count as empty."""
     text = b"[%b]" % b",".join([event.args for event in events])
     try:
-        return msgspec.json.decode(text, type=list[kind])  # type: ignore[valid-type]
+        return msgspec.json.decode(text, type=list[kind], strict=False)  # type: ignore[valid-type]
     except FAULTS:
         if len(events) == 1:
             return [kind()]

@@ -26,6 +26,7 @@ _OTHERS = {
     rb"\A(?:\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d)": "is compressed, and not by gzip: unpack it first",
     rb"\A\x80[\x02-\x05]": "is a pickle, such as a flight recorder's dump, and no trace",
     rb"\Aversion https://git-lfs": "is a Git LFS pointer: fetch its content with git lfs pull",
+    rb'"traceEvents"|"cat": "COLL"': "has other text before its JSON: remove that",
     rb"out-of-place": "is nccl-tests output, and no trace: give it as the baseline",
     rb" NCCL (?:INFO|WARN) ": "is an NCCL_DEBUG log, which has no timings",
 }
@@ -42,10 +43,12 @@ def read_trace(path: Path, block_bytes: int = BLOCK_BYTES) -> Trace:
         head = b"".join(seen)[:_SNIFFED_BYTES]
         if not head:
             raise Unreadable("is empty")
-        if head.startswith(b"[") and re.match(rb"\[\s*(?:[{\]]|\Z)", head):
-            return read_example_profiler(path, seen[0][1:], itertools.chain(seen[1:], rest))
-        if _INSPECTOR.search(head) and b'"traceEvents"' not in head and b"\0" not in head:
+        is_array = re.match(rb"\[\s*(?:[{\]]|\Z)", head)
+        is_text = b"\0" not in head and (is_array or not head.startswith(b"["))
+        if is_text and _INSPECTOR.search(head) and b'"traceEvents"' not in head:
             return read_inspector(path, itertools.chain(seen, rest))
+        if is_array:
+            return read_example_profiler(path, seen[0][1:], itertools.chain(seen[1:], rest))
         if head.startswith(b"{"):
             return read_kineto(path, itertools.chain(seen, rest))
     for pattern, cause in _OTHERS.items():
