@@ -21,11 +21,17 @@ def _show(text: str, stream: TextIO) -> None:
 
 
 def _trace(arguments: argparse.Namespace) -> int:
+    import logging
+
+    from overlapse.formats._traces import PROGRESS
     from overlapse.study._trace_analysis import TraceAnalysis, fewer
     from overlapse.traces._folder import Folder
 
     if arguments.out is not None:
         Folder(arguments.out, arguments.overwrite)  # Refuse before the long part.
+    if sys.stderr.isatty():
+        PROGRESS.addHandler(logging.StreamHandler())
+        PROGRESS.setLevel(logging.INFO)
     analysis = TraceAnalysis(
         arguments.paths, baseline=arguments.baseline, all_ranks=arguments.all_ranks
     )
@@ -74,7 +80,7 @@ def add(command: Commands) -> None:
     trace.add_argument(
         "--all-ranks",
         action="store_true",
-        help="no rank's file is missing, so count the groups whose size the files do not give",
+        help="no rank's file is missing, so count the ranks of the example profiler's groups",
     )
     trace.add_argument(
         "--no-report", dest="report", action="store_false", help="only tables and the timeline"

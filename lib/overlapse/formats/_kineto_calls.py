@@ -99,7 +99,7 @@ class Calls:
         threads: NDArray[np.int64],
     ) -> tuple[list[CallKind], NDArray[np.void], NDArray[np.float64]]:
         """The kinds, the calls in order of their start, and their external ids."""
-        described = [bool(description.name) for description in self._descriptions]
+        described = [given.name not in ("", "coalesced") for given in self._descriptions]
         bare = [n for n, row in enumerate(self._rows) if not described[row[0]]]
         recovered = self._recover(bare, kernels, threads) if bare else {}
 

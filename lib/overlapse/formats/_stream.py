@@ -9,7 +9,7 @@ from isal import igzip, isal_zlib
 
 from overlapse._errors import OverlapseError
 
-BLOCK_BYTES = 2**18  # A block and the objects made from it stay in the processor's cache.
+BLOCK_BYTES = 2**17  # A block and the objects made from it stay in the processor's cache.
 LARGEST_RECORD_BYTES = 2**26
 # Traces shrink 10 to 40 times under gzip, and a run of one byte about 1000 times.
 LARGEST_EXPANSION = 500

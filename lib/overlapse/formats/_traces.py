@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import itertools
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from overlapse.formats._stream import BLOCK_BYTES, Unreadable, blocks
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+PROGRESS = logging.getLogger("overlapse.traces")
 RESULTS_MARK = "trace-analysis.json"  # A folder with this file holds results, and no traces.
 _SNIFFED_BYTES = 2**16
 _INSPECTOR = re.compile(rb'"(?:coll|p2p)_perf"\s*:|"inspector_output_format_version"\s*:')
@@ -69,6 +71,7 @@ def read_traces(paths: Paths) -> tuple[list[Trace], list[str]]:
         for path in files:
             if (real := os.path.realpath(path)) not in seen:
                 seen.add(real)
+                PROGRESS.info("Reading %a", str(path))
                 try:
                     traces.append(read_trace(path))
                 except Unreadable as error:

@@ -29,8 +29,8 @@ class TraceAnalysis:
     """Calls matched across ranks, from PyTorch, NCCL Inspector or example-profiler traces.
 
     `paths` names files, folders or patterns. `baseline` is a run folder or nccl-tests output from
-    idle GPUs. `all_ranks` vouches that no rank's file is missing, so that a group's size can be
-    counted where the files do not state it.
+    idle GPUs. `all_ranks` vouches that no rank's file is missing, so that the example profiler's
+    groups, whose size it does not write, can be counted.
 
     Tables: collectives, summary, ranks, slowdown, baseline, calls.
     Figures: cost, bandwidth, overlap, slowdown, waiting, baseline, timeline.

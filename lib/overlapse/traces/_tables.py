@@ -40,7 +40,7 @@ def _bus_factors(collective: NDArray[Any], ranks: Times) -> Times:
 
 
 class Tables:
-    """`all_ranks` vouches that no rank's file is missing, for formats without a group size."""
+    """`all_ranks` vouches that no rank's file is missing, since one format has no group size."""
 
     def __init__(self, job: Job, all_ranks: bool = False) -> None:
         self.job, self._all_ranks = job, all_ranks
@@ -94,9 +94,7 @@ class Tables:
             highest = kinds[["group_rank", "peer"]].max(axis=1).groupby(kinds["group"])
             fewest = highest.transform("max").to_numpy()[job.calls["kind"][self.first]] + 1
             ranks = fewest if self._all_ranks else ranks
-        elif self._all_ranks:
-            ranks = np.where(np.isnan(ranks), self._seen, ranks)
-        else:
+        else:  # Older traces name no group, but a call that every rank made has them all.
             ranks = np.where(np.isnan(ranks) & (self._seen == job.world_size), self._seen, ranks)
         ranks = np.where(self._is("send_recv")[self.first], 2, ranks)
         return ranks, np.where(np.isnan(ranks), fewest.clip(min=2), ranks)
@@ -244,12 +242,14 @@ class Tables:
         ranks, fewest = self._group_sizes
         even = ~self._is("all_to_all", "gather", "scatter")[self.first]
         smallest = self._over_ranks(np.fmin, self._size_of_call)
+        remedy = ". If no rank's file is missing, say so with --all-ranks"
+        remedy *= self.job.format == "example"
         counts = {
             "were not recorded by all their ranks. Their time may include waiting, so they have "
             "no bandwidth": self._seen < fewest,
             "have no time on some or all ranks": self._timed < self._seen,
             "are of a group whose size the files do not give, so what depends on it is left "
-            "empty. If no rank's file is missing, say so with --all-ranks": np.isnan(ranks),
+            f"empty{remedy}": np.isnan(ranks),
             "were recorded by more ranks than their group has, as when files of several jobs are "
             "mixed": self._seen > ranks,
             "have no size. PyTorch records it with record_shapes=True, but not for replays of "
