@@ -45,7 +45,8 @@ class Switcher(Director):
                 Rule(collective="all_reduce", setting=Setting(), position=last, ranks=4),
                 Rule(collective="all_reduce", setting=setting),
             ]
-            yield Plan(stage="switch", policy=Policy(rules), steps=2), None
+            trial = {"fallback": Policy(), "lease": 6}
+            yield Plan(stage="switch", policy=Policy(rules), steps=2, **trial), None
             self.switches += 1
 
 

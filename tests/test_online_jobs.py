@@ -62,6 +62,7 @@ def test_a_reported_latency_is_tuned_and_survives_a_dying_rank():
     applied = overlapse("apply", "run/policy.conf", "--", *torchrun(JOB))
     assert applied.returncode == 0, applied.stderr
     assert re.search(r"step 12 channels \[8, 8, 8, 8, 8, [08]\]", applied.stdout)
+    assert "the policy matched 1380 of rank 0's 1380 collectives" in applied.stderr
 
     assert overlapse("run", "--from", "run", "--out", "again").returncode == 0
     assert TunedJob("again").findings() == job.findings()
@@ -122,6 +123,19 @@ def test_non_blocking_communicators_freeze_the_starting_policy():
     assert "search" not in events("run")
 
 
+def test_odd_optimizers_and_a_child_with_its_own_group_leave_the_steps_right():
+    command = [sys.executable, HERE / "odd_job.py"]
+    job = tune(command, out="run", budget=60)
+    assert job.findings()[0] == "The job made 90 steps and ended with status 0."
+    assert events("run").count("start") == 1
+    assert "search" in events("run")
+
+    with pytest.raises(OverlapseError, match="--resume goes on"):
+        tune(command, out="run")
+    resumed = tune([*command, "compiled"], out="run", resume=True)
+    assert resumed.findings()[0] == "The job made 95 steps and ended with status 0."
+
+
 def test_a_job_without_steps_says_so():
     done = overlapse("tune", "--out=run", "--", *torchrun(JOB, "no-steps", ranks=1))
     assert done.returncode == 0
@@ -172,10 +186,21 @@ def test_mistakes_stop_before_the_command_runs(words, variables, reason):
     assert not Path("ran").exists()
 
 
-def test_apply_says_when_a_variable_overrides_the_policy():
-    Path("policy.conf").touch()
+def test_nccl_2_27_3_finds_the_plugin_by_name(plugin_path):
+    script = (
+        "import ctypes, os, pathlib, sys; from overlapse.tuner._binding import show_to_nccl;"
+        "show_to_nccl(pathlib.Path(sys.argv[1]), '2.27.3'); name = os.environ['NCCL_TUNER_PLUGIN'];"
+        "print(name, bool(ctypes.CDLL(name).ncclTunerPlugin_v4))"
+    )
+    said = subprocess.check_output([sys.executable, "-c", script, plugin_path], text=True)
+    assert said == "libnccl-tuner-overlapse.so True\n"
+
+
+def test_apply_warns_of_overriding_variables_and_of_rules_that_ranks_may_read_apart():
+    Path("policy.conf").write_text("allreduce,0,-1,ring,simple,4,-1,-1,-1,1\n")
     done = overlapse("apply", "policy.conf", "--", "true", env=os.environ | {"NCCL_ALGO": "Ring"})
     assert "NCCL_ALGO=Ring is set and overrides overlapse" in done.stderr
+    assert "whether a buffer is registered" in done.stderr
 
 
 def test_marks_do_nothing_outside_tune_but_still_check_their_input():

@@ -1,7 +1,9 @@
 """Agreement between ranks. Each is a thread with its own copy of the compiled plugin."""
 
+import contextlib
 import random
 import shutil
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -131,6 +133,49 @@ def test_a_rank_that_freezes_between_meetings_ends_them_for_all(job):
     assert (told[0], told[2]) == (told[1], told[3])
     assert len({answer.channels for answer in told[0][35:]}) == 1
     assert director.events[-1] == "freeze"
+
+
+def test_trials_that_lapse_between_meetings_lapse_at_the_same_call(job):
+    def step(rank, number, call, session):
+        call()
+        if rank or number < 20:
+            session.end_step()
+
+    told, _ = job(step, steps=60)
+    assert told[0] == told[1] == told[2] == told[3]
+    assert told[0][20].channels
+    assert not any(answer.channels for answer in told[0][30:])
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_signal_handler_may_make_a_collective_or_raise_during_a_meeting(plugin_path, raises):
+    class Preempted(Exception):
+        pass
+
+    def handler(*_):
+        if raises:
+            raise Preempted
+        told.append(communicator.call("all_reduce", MIB))
+
+    class Interrupted(Switcher):
+        def decide(self, step, everyone):
+            if step == 8:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+                time.sleep(0.2)
+            return super().decide(step, everyone)
+
+    plugin, told = Plugin(plugin_path), []
+    before = signal.signal(signal.SIGUSR1, handler)
+    with Communicator(plugin_path, ranks=1) as communicator:
+        session = Session(dist.HashStore(), 0, 1, plugin, HostClock(), Interrupted(1))
+        with pytest.raises(Preempted) if raises else contextlib.nullcontext():
+            for _ in range(8):
+                session.end_step()
+        told.append(communicator.call("all_reduce", MIB))
+    session.close()
+    signal.signal(signal.SIGUSR1, before)
+    plugin.use(None)
+    assert [answer.channels for answer in told] == [1] * (2 - raises)
 
 
 def test_members_that_made_different_calls_stop_every_rank(job):

@@ -156,3 +156,34 @@ def test_standings_recover_costs_from_a_chain_of_drifting_rounds(costs, chance):
     fitted = Standings(rounds).cost
     ratios = [math.exp(fitted[policy] - fitted[policies[0]]) for policy in policies]
     assert ratios == pytest.approx([cost / costs[0] for cost in costs], rel=1e-3)
+
+
+def test_a_policy_that_causes_stalls_is_not_adopted(plugin_path):
+    with Job(plugin_path, noise=0.005) as job:
+        job.run(520, lambda step: 15 * (step % 3 == 0 and job.session.plan.policy != Policy()))
+    assert job.events == ["search", "keep"]
+
+
+def test_a_new_judgement_after_a_long_quiet_gets_the_whole_budget(plugin_path):
+    with Job(plugin_path, lag=2, recheck=0, noise=0.02) as job:
+        job.model = {"gain": 0.05}
+        job.run(4000)
+        job.run(4500, lambda step: 5)
+    assert job.events == ["search", "adopt", "note", "adopt"]
+    assert job.decisions[3][0] - job.decisions[2][0] >= 6 * 2 * 3
+
+
+def test_channels_only_forces_no_algorithm_or_protocol(plugin_path):
+    with Job(plugin_path, channels_only=True) as job:
+        job.run(500)
+    assert job.events == ["search", "adopt"]
+    assert not any("/" in block["policy"] for block in job.blocks)
+
+
+def test_a_trial_lapses_when_the_steps_end_and_the_collectives_go_on(plugin_path):
+    with Job(plugin_path) as job:
+        while job.session.plan.policy == Policy():
+            job.run(1)
+        later = [job.communicator.call("all_reduce", 4 * MIB).channels for _ in range(200)]
+    assert later[0] > 0
+    assert not any(later[4 * 3 * 6 :])

@@ -43,7 +43,7 @@ class Machine:
         if self.source:
             return f"{self.ranks} x {self.gpu or 'unnamed device'}, from {self.source}"
         if self.backend != "nccl":
-            return f"{self.gpu or 'CPU'}, {self.backend}, {self.ranks} ranks"
+            return f"{self.gpu or 'CPU'}, {self.backend}, {self.ranks} rank{'s' * (self.ranks > 1)}"
         if not self.sharing:
             return f"{self.ranks} x {self.gpu or 'GPU'}, NCCL {self.nccl}"
         label = f"{self.ranks} ranks sharing one GPU ({self.gpu}), NCCL {self.nccl}"

@@ -96,8 +96,11 @@ class Rule:
         sizes = f" of {format_size(self.min_bytes)} to {top}"
         if (self.min_bytes, self.max_bytes) == (0, NO_LIMIT):
             sizes = ""
-        position = f" (call {self.position})" if self.position else ""
-        return f"{self.setting} for {self.collective}{sizes}{position}"
+        where = ""
+        if at := self.position:
+            calls = f"call {at.first}" if at.first == at.last else f"calls {at.first}-{at.last}"
+            where = f"{'the last' if at.ends_step else calls} of every {at.period} "
+        return f"{self.setting} for {where}{self.collective}{sizes}"
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from overlapse.online._options import STRATEGIES, Effort
 def _tune(arguments: argparse.Namespace) -> int:
     from overlapse.study._tune import tune_command
 
-    names = ("budget", "searches", "recheck", "strategy", "seed")
+    names = ("budget", "searches", "recheck", "strategy", "channels_only", "seed")
     effort = Effort(**{name: getattr(arguments, name) for name in names})
     status, _ = tune_command(
         arguments.command,
         effort,
         arguments.out,
         arguments.start,
+        arguments.resume,
         arguments.ranks_per_gpu,
         arguments.nccl_library,
     )
@@ -57,6 +58,10 @@ def add(command: Commands) -> None:
     )
     tune.add_argument("--out", metavar="DIR", help="default: new, under ./runs")
     tune.add_argument("--start", metavar="POLICY", help="keep this policy if it beats the default")
+    tune.add_argument("--resume", action="store_true", help="go on with the job in --out, if any")
+    tune.add_argument(
+        "--channels-only", action="store_true", help="try no other algorithm or protocol"
+    )
     for name, unit, meaning in (
         ("budget", "STEPS", "the most steps for one search and its confirmation"),
         ("searches", "N", "the most searches; a change of workload starts another"),

@@ -77,7 +77,12 @@ def _plugin_variables(policy_file: str | os.PathLike[str] | None) -> dict[str, s
     if policy_file is None:
         policy_file = os.environ.get("NCCL_TUNER_CONFIG_FILE") or None
     if policy_file is not None:
-        read_policy(policy_file)
+        if any(rule.registered is not None for rule in read_policy(policy_file).rules):
+            print(
+                f"overlapse: {policy_file} depends on whether a buffer is registered, which each "
+                "rank works out for itself. The job will HANG if they ever differ.",
+                file=sys.stderr,
+            )
         variables["NCCL_TUNER_CONFIG_FILE"] = os.path.abspath(policy_file)
     return variables | {"NCCL_TUNER_PLUGIN": str(plugin_path())}
 

@@ -15,7 +15,7 @@ _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, sign
 def run_command(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Returns the exit status as a shell would give it."""
     try:
-        child = subprocess.Popen(command, env=environment)
+        child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         raise OverlapseError(f"cannot run {command[0]!r}: {error.strerror}") from None
 

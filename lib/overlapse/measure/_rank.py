@@ -17,7 +17,7 @@ from overlapse._machine import available_memory
 from overlapse._settings import Policy
 from overlapse.formats import _nccl_debug
 from overlapse.measure._clock import Clock, CudaClock, HostClock
-from overlapse.tuner._binding import Plugin
+from overlapse.tuner._binding import Plugin, show_to_nccl
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -42,6 +42,8 @@ class Rank:
             local = 0 if self.machine.sharing else int(os.environ["LOCAL_RANK"])
             self.device = torch.device("cuda", local)
             torch.cuda.set_device(self.device)
+            if "overlapse" in (named := os.environ.get("NCCL_TUNER_PLUGIN", "")):
+                show_to_nccl(Path(named), self.machine.nccl)
             if self.machine.sharing == "sockets":
                 os.environ["NCCL_HOSTID"] = f"overlapse-rank-{self.index}"
         self._plugin: Plugin | None = None

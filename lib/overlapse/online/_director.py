@@ -4,13 +4,14 @@ import os
 import random
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from overlapse._settings import Policy
 from overlapse._stats import Ratio
-from overlapse.online._ledger import Ledger
+from overlapse.online._ledger import Done, Ledger
 from overlapse.online._messages import News, Plan, Verdict
 from overlapse.online._options import Effort
 from overlapse.tuner._evidence import Budget, Round
@@ -18,11 +19,11 @@ from overlapse.tuner._search import DEFAULT_POLICY, Outcome, confirm, epsilon_gr
 from overlapse.tuner._space import Settings, Slot, Space, forced_cells, merge_slots
 
 T = TypeVar("T")
-Done = Callable[[float | None], None]
 Story = Generator[tuple[Plan, Done | None], None, T]
 
 _SEARCH_SHARE = 0.65  # Of the budget. The rest is for the confirmation.
 _RECHECK_PAIRS = 10
+_LEASE_BLOCKS = 4  # A trial that no meeting ends lapses after so many times its planned length.
 _SETTLED_MS, _SETTLED_WATCH = 10_000, 16
 _SHIFT = 1.3  # Steps this much longer or shorter, three blocks running, are another workload.
 
@@ -74,7 +75,7 @@ class Director:
         self.ledger = Ledger(ranks, opening(start), journal.block)
         self._block = min(10, max(2, effort.budget // 160))
         self._chance = random.Random(effort.seed)
-        self._searches = self._step = self._began = 0
+        self._searches = self._step = self._began = self._calls_per_step = 0
         self._budget = Budget(effort.budget)
         self._slots: list[Slot] = []
         self._connected = forced_cells(start)
@@ -88,7 +89,11 @@ class Director:
             self.ledger.hear(rank, news.timings)
         if everyone[0].slots is not None:
             self._slots = merge_slots([news.slots or [] for news in everyone])
-        self._budget.spent, self._budget.lag = step - self._began, step - self.ledger.timed_until
+            self._calls_per_step = max(news.calls_per_step for news in everyone)
+            if self._effort.channels_only:
+                self._slots = [replace(slot, others=()) for slot in self._slots]
+        self._budget.spent = step - self._began
+        self._budget.lag = step - max(self._began, self.ledger.timed_until)
         why = next((news.freeze for news in everyone if news.freeze), "")
         try:
             if not why:
@@ -96,7 +101,7 @@ class Director:
                 return Verdict(plan=self._next[0], step=step, due_step=step + self._next[0].steps)
         except _NothingToTune:
             self._story = self._life()
-            why = "no collective reached NCCL's tuner plugin"
+            why = "NCCL asked the tuner plugin about no collective of a step"
         self._next = None
         frozen = Plan(stage="frozen", policy=self.incumbent, steps=0)
         return Verdict(plan=frozen, step=step, why=why, final=True)
@@ -163,13 +168,14 @@ class Director:
         first: list[float] = []
         latest: deque[float] = deque(maxlen=3)
 
-        def note(step_ms: float | None) -> None:
+        def note(step_ms: float | None, _: object) -> None:
             if step_ms:
                 (first if len(first) < 3 else latest).append(step_ms)
 
         while True:
             steps = round(_SETTLED_MS / (self.ledger.step_ms or _SETTLED_MS))
-            steps = max(_SETTLED_WATCH + 4, min(steps, every // 4 or steps))
+            steps = 0 if self.ledger.traffic_in_doubt else min(steps, every // 4 or steps)
+            steps = max(_SETTLED_WATCH + 4, steps)
             plan = Plan(stage="settled", policy=self.incumbent, steps=steps, watch=_SETTLED_WATCH)
             yield plan, note
             self._look_for_change()
@@ -193,23 +199,26 @@ class Director:
         for round_ in outcome:
             awaited, times = set(round_.policies), dict[Policy, float]()
             for policy in self._chance.sample(round_.policies, len(round_.policies)):
-                skip = int(
-                    not forced_cells(policy) <= self._connected
-                )  # Its first use connects it.
+                # The first use of an algorithm connects it.
+                skip = int(not forced_cells(policy) <= self._connected)
                 steps = round_.steps + skip
                 done = partial(_fill, round_, awaited, times, policy)
                 if self._budget.spent + steps > self._budget.steps:
-                    done(None)
+                    done(None, None)
                     yield Plan(stage="waiting", policy=self.incumbent, steps=steps), None
                 else:
                     self._connected |= forced_cells(policy)
-                    yield Plan(stage=round_.stage, policy=policy, steps=steps, skip=skip), done
+                    plan = Plan(
+                        stage=round_.stage, policy=policy, steps=steps, skip=skip, watch=steps
+                    )
+                    lease = _LEASE_BLOCKS * steps * max(1, self._calls_per_step)
+                    yield replace(plan, fallback=self.incumbent, lease=lease), done
                 self._look_for_change()
         return outcome.result
 
     def _open_budget(self) -> None:
         self._began = self._step
-        self._budget = Budget(self._effort.budget, lag=self._budget.lag)
+        self._budget = Budget(self._effort.budget)
 
     def _look_for_change(self) -> None:
         if self.ledger.traffic_changed:
@@ -229,8 +238,11 @@ def _fill(
     times: dict[Policy, float],
     policy: Policy,
     step_ms: float | None,
+    with_outliers_ms: float | None,
 ) -> None:
     awaited.discard(policy)
+    if with_outliers_ms:
+        round_.with_outliers[policy] = with_outliers_ms
     if step_ms:
         times[policy] = step_ms
     if not awaited:

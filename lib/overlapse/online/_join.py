@@ -28,8 +28,22 @@ from overlapse.online._options import VARIABLE, Options
 from overlapse.online._session import Session
 from overlapse.online._store import default_store
 from overlapse.online._watcher import Watcher
-from overlapse.tuner._binding import Plugin
+from overlapse.tuner._binding import Plugin, show_to_nccl
 from overlapse.tuner._build import source_digest
+
+_TUNED_BY = "_OVERLAPSE_RANK_PID"
+_NOT_REPEATABLE = (
+    "The script asks for deterministic algorithms, but tuning changes the order of sums by the "
+    "clock. A fixed policy under overlapse apply does not."
+)
+
+
+def prepare() -> None:
+    """Before `init_process_group`, which may already open a communicator."""
+    path = Path(Options.from_text(os.environ[VARIABLE]).plugin)
+    if os.environ.get("NCCL_TUNER_PLUGIN") in (str(path), path.name):
+        with contextlib.suppress(OSError):  # `join` tells all ranks of it.
+            show_to_nccl(path, loaded_nccl())
 
 
 def join() -> None:
@@ -37,10 +51,13 @@ def join() -> None:
     if dist.get_backend() == "fake":
         return
     options = Options.from_text(os.environ[VARIABLE])
+    is_helper = os.environ.setdefault(_TUNED_BY, str(os.getpid())) != str(os.getpid())
+    if is_helper:  # A rank's child, such as a checkpoint writer, is no restart of the job.
+        options = replace(options, effort=None)
     with contextlib.suppress(OSError):  # On another node the folder does not exist.
         Path(options.scratch, "joined").touch()
     try:
-        _join(options)
+        _join(options, is_helper)
     except OverlapseError as error:
         print(f"overlapse: {error}", file=sys.stderr, flush=True)
         raise SystemExit(2) from None
@@ -52,7 +69,7 @@ def leave() -> None:
         watcher.close()
 
 
-def _join(options: Options) -> None:
+def _join(options: Options, is_helper: bool) -> None:
     store = default_store()
     rank, ranks = dist.get_rank(), dist.get_world_size()
     plugin, policy, trouble = None, Policy(), ""
@@ -69,6 +86,8 @@ def _join(options: Options) -> None:
     assert plugin is not None
     plugin.use(policy)  # What was compared is what runs, even if the file changes now.
     if not options.effort:
+        if rank == 0 and policy.rules and not is_helper:
+            atexit.register(_tell_effect, plugin, os.getpid())
         return
     machine, journal, director = _machine(options, welcome), None, None
     if rank == 0:
@@ -90,19 +109,34 @@ def _join(options: Options) -> None:
                 replace(machine, gpu=torch.cuda.get_device_name(device) if device else None)
             )
             journal.decision(1, "step", f"Steps end at {source}.")
+            if torch.are_deterministic_algorithms_enabled():
+                journal.decision(1, "note", _NOT_REPEATABLE)
 
     own_store = default_store(welcome.prefix)
     session = Session(own_store, rank, ranks, plugin, HostClock(), director, _non_blocking)
     if director and journal:
         director.incumbent = journal.start  # The other ranks hear of it at the first meeting.
-    _marks.watcher = Watcher(session, first_step)
+    _marks.watcher = Watcher(session, plugin, first_step)
     atexit.register(leave)
+    os.register_at_fork(after_in_child=leave)
+
+
+def _tell_effect(plugin: Plugin, pid: int) -> None:
+    """A policy for other sizes or rank counts is silent, and so is a plugin that did not load."""
+    totals = plugin.totals()
+    text = f"the policy matched {totals.applied} of rank 0's {totals.asked} collectives."
+    if not totals.asked:
+        text = "the policy had no effect: the backend is not NCCL, or NCCL never asked the plugin."
+    if totals.unavailable:
+        text += f" For {totals.unavailable} more it named settings that NCCL cannot run."
+    if os.getpid() == pid:
+        print(f"overlapse: {text}", file=sys.stderr, flush=True)
 
 
 def _load_plugin(options: Options) -> Plugin:
     """NCCL logs a failed load only at INFO and goes on untuned, so load the file here first."""
     named = os.environ.get("NCCL_TUNER_PLUGIN")
-    if named != options.plugin:
+    if named not in (options.plugin, Path(options.plugin).name):
         raise OverlapseError(f"the script set another tuner plugin: NCCL_TUNER_PLUGIN={named}")
     try:
         return Plugin(Path(options.plugin), record=bool(options.effort))
@@ -118,6 +152,7 @@ def _facts(options: Options, policy: Policy) -> dict[str, str]:
     return {
         "overlapse": __version__,
         "plugin": source_digest(),
+        "NCCL": str(loaded_nccl()),
         "command": "tune" if options.effort else "apply",
         "policy": f"{len(policy.rules)} rules with digest {digest}",
         **{name: os.environ.get(name) or "unset" for name in ("NCCL_ALGO", "NCCL_PROTO")},

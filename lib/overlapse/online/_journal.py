@@ -22,22 +22,24 @@ _UNSPOKEN = ("start", "step", "missed", "recheck", "end", "stop")
 
 class FileJournal:
     def __init__(self, out: str, machine: Machine, start: Policy, **entry: Any) -> None:
-        """A job that torchrun restarts goes on in the same folder, from the policy that it had."""
+        """A restarted or resumed job goes on in the same folder, from the policy that it had."""
         self._run, self._machine, self._failed = Run(out), machine, False
         self._decisions = self._run.folder(PART) / DECISIONS
         self._blocks = self._run.samples_file(PART)
         restarted = PART in self._run.parts() and self._run.policy_file.exists()
-        self.start = read_policy(self._run.policy_file) if restarted else start
+        earlier = read_policy(self._run.policy_file) if restarted else Policy()
+        self.start = earlier if earlier.rules else start
         mend_last_line(self._decisions)
         mend_last_line(self._blocks)
         ends = [block["step"] + block["steps"] for block in read_lines(self._blocks)]
         self._offset = max([0, *ends, *(line["step"] for line in read_lines(self._decisions))])
+        entry |= {"status": "unfinished", "exit_status": None}
         if not restarted:
-            entry |= {"status": "unfinished", "started": time.strftime("%Y-%m-%dT%H:%M:%S%z")}
+            entry["started"] = time.strftime("%Y-%m-%dT%H:%M:%S%z")
             write_policy(self._run.policy_file, start, ["Not confirmed on this job."])
         self._run.record(PART, **_describe(machine), **entry)
         verb = "restarted" if restarted else "started"
-        self.decision(0, "start", f"{machine.ranks} ranks {verb} and agree on: {self.start}.")
+        self.decision(0, "start", f"The job has {verb}, and its ranks agree on: {self.start}.")
 
     def describe(self, machine: Machine) -> None:
         self._machine = machine

@@ -8,11 +8,14 @@ from overlapse.online._messages import Plan, Timing
 
 _EVIDENCE = 24  # Watched steps, of which three quarters must be odd for a change of workload.
 
+# Gets a block's step time, and its time with outliers if it had any.
+Done = Callable[[float | None, float | None], None]
+
 
 class _Entry(NamedTuple):
     plan: Plan
     step: int  # Before its first.
-    done: Callable[[float | None], None] | None
+    done: Done | None
 
 
 class Ledger:
@@ -26,7 +29,7 @@ class Ledger:
         self.timed_until = 0  # The step up to which times are known.
         self.step_ms: float | None = None  # The latest known.
 
-    def open(self, plan: Plan, step: int, done: Callable[[float | None], None] | None) -> None:
+    def open(self, plan: Plan, step: int, done: Done | None) -> None:
         """A block has begun. `done` gets its step time once every rank has reported it."""
         self._entries[self._count] = _Entry(plan, step, done)
         if plan.survey:
@@ -54,6 +57,10 @@ class Ledger:
     def traffic_changed(self) -> bool:
         return len(self._odd) == _EVIDENCE and sum(self._odd) >= 0.75 * _EVIDENCE
 
+    @property
+    def traffic_in_doubt(self) -> bool:
+        return sum(self._odd) >= _EVIDENCE / 4
+
     def _close(self, block: int) -> None:
         entry, by_rank = self._entries.pop(block), self._timings.pop(block)
         timings, first = list(by_rank.values()), by_rank[min(by_rank)]
@@ -65,7 +72,8 @@ class Ledger:
             oddest = max(timings, key=lambda timing: timing.odd)
             self._odd += [False] * (oddest.watched - oddest.odd) + [True] * oddest.odd
         if entry.done:
-            entry.done(step_ms)
+            stalled = [timing.with_outliers_ms for timing in timings if timing.with_outliers_ms]
+            entry.done(step_ms, max(stalled, default=None))
         self._record(
             {
                 "step": entry.step,

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from overlapse._errors import OverlapseError
 from overlapse.online._handshake import name_ranks
 from overlapse.online._messages import News, Verdict
 from overlapse.online._store import Store, until
@@ -31,7 +32,7 @@ class Meetings:
     def __init__(self, store: Store, rank: int, ranks: int, plugin: Plugin, first: int) -> None:
         self._store, self._rank, self._ranks, self._plugin = store, rank, ranks, plugin
         self.last = Verdict(due_step=first)
-        self._number = self._misses = 0
+        self._number = self.misses = 0
         self._stale: list[str] = []
         self._since = (0, plugin.totals().asked, time.monotonic())
 
@@ -63,15 +64,27 @@ class Meetings:
                     store.set(f"news {self._rank}", news.to_text())
                     store.add(f"present {self._number}", 1)
                     until(lambda: store.check([key]), patience)
-            finally:  # Even on Ctrl-C, since the script may go on to save a checkpoint.
-                verdict = self._follow(step, store.compare_set(key, "", proposal.to_text()))
+            finally:
+                try:
+                    standing = store.compare_set(key, "", proposal.to_text())
+                except RuntimeError as error:
+                    if not news.communicators:
+                        raise StoreLost(str(error)) from None
+                    raise OverlapseError(
+                        "stopped, since the job's store went away during a switch, and this rank "
+                        f"cannot know whether the others made it: {error}"
+                    ) from None
+                verdict = self._follow(step, standing)
         return verdict
 
     def leave(self, step: int, why: str) -> None:
         """End the meetings for all ranks, each keeping the policy that it has."""
         farewell = Verdict(why=why, final=True).to_text()
-        while not self.last.final:
-            self._follow(step, self._store.compare_set(f"verdict {self._number}", "", farewell))
+        try:
+            while not self.last.final:
+                self._follow(step, self._store.compare_set(f"verdict {self._number}", "", farewell))
+        except RuntimeError:  # No switch is agreed without this rank, store or no store.
+            self.last = Verdict(why=why, final=True)
 
     def _chair(self, step: int, own: News, decide: Decide, patience: float) -> Verdict | None:
         store, present = self._store, f"present {self._number}"
@@ -90,10 +103,10 @@ class Meetings:
 
         Ranks that skipped different steps still share the first, and pipeline stages the second.
         """
-        distance = min(_LONGEST_RETREAT, 4 << self._misses)
+        distance = min(_LONGEST_RETREAT, 4 << self.misses)
         asked = self._plugin.totals().asked
         per_step = (asked - self._since[1]) / max(1, step - self._since[0])
-        if self._misses % 2 or not per_step:
+        if self.misses % 2 or not per_step:
             return Verdict(why=why, due_step=step + distance)
         due_calls = asked + max(1, int(distance * per_step))
         return Verdict(why=why, due_step=step + 3 * distance, due_calls=due_calls)
@@ -101,13 +114,15 @@ class Meetings:
     def _follow(self, step: int, text: bytes) -> Verdict:
         verdict = self.last = Verdict.from_text(text)
         if verdict.plan:
-            self._plugin.use(verdict.plan.policy)
-            step, self._misses = verdict.step, 0
+            self._plugin.use(verdict.plan.fallback or verdict.plan.policy)
+            if verdict.plan.fallback:
+                self._plugin.try_out(verdict.plan.policy, verdict.plan.lease)
+            step, self.misses = verdict.step, 0
         else:
-            self._misses += 1
+            self.misses += 1
         if self._rank == 0:
             # All came to this meeting, so none will look at an earlier one.
-            while verdict.plan and len(self._stale) >= 64:
+            if verdict.plan and len(self._stale) >= 64:
                 with contextlib.suppress(RuntimeError):  # Not every store can delete.
                     for key in self._stale:
                         self._store.delete_key(key)

@@ -20,6 +20,7 @@ class Timing(NamedTuple):
     watched: int  # Steps that were timed one by one.
     odd: int  # Watched steps whose collectives were not the usual ones.
     step_ms: float | None  # The mean of the watched steps that were no outliers.
+    with_outliers_ms: float | None  # The mean with them, if there were any.
     own_ms: float  # The host's time inside overlapse.
 
 
@@ -28,6 +29,7 @@ class News:
     communicators: list[Progress] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     slots: list[Slot] | None = None  # After a survey.
+    calls_per_step: int = 0  # Also: on its busiest communicator.
     freeze: str = ""  # Why this rank can take no more switches.
 
     def to_text(self) -> str:
@@ -41,6 +43,7 @@ class News:
             communicators=[Progress(*values) for values in fields["communicators"]],
             timings=[Timing(*values) for values in fields["timings"]],
             slots=fields["slots"] and [Slot.from_json(slot) for slot in fields["slots"]],
+            calls_per_step=fields["calls_per_step"],
             freeze=fields["freeze"],
         )
 
@@ -55,6 +58,8 @@ class Plan:
     skip: int = 0  # Steps at its start that are no measure of the policy.
     watch: int | None = None  # Time only so many steps one by one.
     survey: bool = False  # Learn from it which collectives a step makes.
+    fallback: Policy | None = None  # For a trial: what takes over if no meeting ends it,
+    lease: int = 0  # after so many calls on a communicator.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,14 +75,18 @@ class Verdict:
     fatal: bool = False
 
     def to_text(self) -> str:
-        plan = self.plan and vars(self.plan) | {"policy": _format(self.plan.policy)}
+        plan = self.plan and {
+            name: _format(value) if isinstance(value, Policy) else value
+            for name, value in vars(self.plan).items()
+        }
         return json.dumps(vars(self) | {"plan": plan})
 
     @classmethod
     def from_text(cls, text: bytes) -> Self:
         fields = json.loads(text)
         if plan := fields["plan"]:
-            fields["plan"] = Plan(**plan | {"policy": _parse(plan["policy"].encode())})
+            policies = {n: _parse(plan[n].encode()) for n in ("policy", "fallback") if plan[n]}
+            fields["plan"] = Plan(**plan | policies)
         return cls(**fields)
 
 

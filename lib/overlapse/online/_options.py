@@ -18,6 +18,7 @@ class Effort:
     searches: int = 3
     recheck: int = 5000
     strategy: str = "elimination"
+    channels_only: bool = False
     seed: int = 0
 
     def __post_init__(self) -> None:

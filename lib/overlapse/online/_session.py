@@ -1,9 +1,9 @@
 """One rank's part in tuning: time each step, and meet the others when a block ends."""
 
-import contextlib
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +18,8 @@ from overlapse.online._timeline import Timeline
 from overlapse.tuner._binding import Plugin
 
 _FROZEN_WATCH = 16
+_MISSES_TO_TELL = 4
+_SAME_STEPS = "It goes on once all ranks end their steps at the same point."
 _LINGER_SECONDS = 0.2  # The store may end with rank 0, while others still read the last verdict.
 
 
@@ -39,7 +41,9 @@ class Session:
         self._meetings = Meetings(store, rank, ranks, plugin, 1 + self.plan.steps)
         self._timeline = Timeline(clock, plugin, self.plan, plugin.totals().asked)
         self._unheard: list[Timing] = []
-        self._frozen = False
+        self.frozen = False
+        self._thread = ThreadPoolExecutor(1, "overlapse")
+        self._meeting: Future[None] | None = None
         self.step, self._began = 0, 1
         self.quiet_until: float = 0  # Steps before this one need only be counted.
 
@@ -48,19 +52,20 @@ class Session:
         self._timeline.clock = clock
 
     def end_step(self, latency_ms: float | None = None) -> None:
+        self._await_meeting()  # A signal handler may have raised during the last one.
         self.step += 1
         if self.step < self.quiet_until:
             return
         entered = time.perf_counter()
         self._timeline.mark(self.step, latency_ms)
-        if self._frozen:
+        if self.frozen:
             self._measure_alone()
         elif self._meetings.due(self.step):
             self._meet(self._hazard())
         watch = self.plan.watch
         if watch is not None and self.step - self._began >= watch:
             last = self._meetings.last
-            if self._frozen:
+            if self.frozen:
                 self.quiet_until = self._began + self.plan.steps if self._director else math.inf
             elif last.due_calls is None:
                 self.quiet_until = last.due_step
@@ -68,7 +73,8 @@ class Session:
 
     def freeze(self, why: str, meet: bool = True) -> None:
         """Take no more switches. If the ranks can meet once more, they go back to the incumbent."""
-        if self._frozen:
+        self._await_meeting()
+        if self.frozen:
             return
         if meet:
             self._meet(why)
@@ -77,24 +83,40 @@ class Session:
             self._stop(why)
 
     def close(self) -> None:
+        self._await_meeting()
         if self._director:
             self._director.ledger.hear_last([*self._unheard, *self._timeline.rest()])
             self._director.journal.decision(self.step, "end", f"The job made {self.step} steps.")
             if not self._meetings.last.final:
-                with contextlib.suppress(RuntimeError):
-                    self._meetings.leave(self.step, "rank 0 has finished")
+                self._meetings.leave(self.step, "rank 0 has finished")
                 time.sleep(_LINGER_SECONDS)
-        self._frozen, self.quiet_until = True, math.inf
+        self.frozen, self.quiet_until = True, math.inf
 
     def _meet(self, freeze: str) -> None:
-        director, meetings = self._director, self._meetings
+        """Attend on another thread, since the script's signal handlers run on this one.
+
+        A handler that raises then cannot cut a switch in half, and one that makes a collective
+        waits for the meeting's end and not for itself.
+        """
         self._unheard += self._timeline.finished()
-        slots = self._timeline.survey() if self.plan.survey else None
-        news = News(timings=self._unheard, slots=slots, freeze=freeze)
+        news = News(timings=self._unheard, freeze=freeze)
+        if self.plan.survey:
+            slots, calls_per_step = self._timeline.survey()
+            news = replace(news, slots=slots, calls_per_step=calls_per_step)
+        self._meeting = self._thread.submit(self._attend, news)
+        self._await_meeting()
+
+    def _await_meeting(self) -> None:
+        if meeting := self._meeting:
+            meeting.exception()  # Waits.
+            self._meeting = None
+            meeting.result()
+
+    def _attend(self, news: News) -> None:
+        director, meetings, freeze = self._director, self._meetings, news.freeze
         try:
-            verdict = meetings.attend(
-                self.step, news, partial(director.decide, self.step) if director else None
-            )
+            decide = partial(director.decide, self.step) if director else None
+            verdict = meetings.attend(self.step, news, decide)
         except StoreLost as error:
             self._stop(f"the job's store is gone ({error})")
             return
@@ -108,6 +130,8 @@ class Session:
             meetings.leave(self.step, freeze)
         elif not verdict.final:
             self._say("missed", f"No switch this time: {verdict.why}.")
+            if meetings.misses == _MISSES_TO_TELL:
+                self._say("note", f"Tuning is held up, since {verdict.why}. {_SAME_STEPS}")
         if meetings.last.final:
             self._stop(meetings.last.why)
 
@@ -119,14 +143,15 @@ class Session:
             self._director.agreed(plan, self.step)
 
     def _stop(self, why: str) -> None:
-        self._frozen = True
+        self.frozen = True
         text = f"Only measuring from here on, since {why}."
-        if self.plan.policy.rules:
-            on_trial = self._director and self.plan.policy != self._director.incumbent
-            which = "A policy on trial" if on_trial else "The policy"
-            text += f" {which} is frozen: {self.plan.policy}."
+        policy = self.plan.fallback or self.plan.policy
+        if self.plan.fallback:
+            text += f" This stays on trial for up to {self.plan.lease} calls: {self.plan.policy}."
+        if policy.rules:
+            text += f" The policy is frozen: {policy}."
         self._say("freeze", text)
-        self.plan = Plan(stage="frozen", policy=self.plan.policy, steps=8, watch=_FROZEN_WATCH)
+        self.plan = Plan(stage="frozen", policy=policy, steps=8, watch=_FROZEN_WATCH)
 
     def _measure_alone(self) -> None:
         """Rank 0 goes on with blocks of its own, which grow with the job."""

@@ -72,12 +72,12 @@ class Timeline:
             block.boundaries = [b for b in block.boundaries if self.clock.reached(b.mark)]
         return [self._timing(block) for block in blocks if len(block.boundaries) > 1]
 
-    def survey(self) -> list[Slot]:
-        """Learn the usual step from the open block, and return its slots."""
+    def survey(self) -> tuple[list[Slot], int]:
+        """Learn the usual step from the open block: its slots, and its most calls on one group."""
         block = self._open
         steps = self._watched(block)
         if not steps:
-            return []
+            return [], 0
         usual, count = Counter(_traffic(*step) for step in steps).most_common(1)[0]
         # Where sizes change from step to step, no step is odd and no position means anything.
         block.usual = usual if 2 * count > len(steps) else None
@@ -89,8 +89,8 @@ class Timeline:
         slots = find_slots(calls, communicators)
         so_far = self._plugin.calls(self._asked_before, after.asked)
         if block.usual is None or not in_step(slots, so_far, communicators):
-            return find_slots(calls, communicators, positions=False)
-        return slots
+            slots = find_slots(calls, communicators, positions=False)
+        return slots, max(Counter(call.serial for call in calls).values(), default=0)
 
     def _watched(self, block: _Block) -> list[tuple[_Boundary, _Boundary]]:
         return [(a, b) for a, b in pairwise(block.boundaries) if b.step == a.step + 1][block.skip :]
@@ -108,5 +108,6 @@ class Timeline:
             watched=len(watched),
             odd=len(watched) - len(usual),
             step_ms=statistics.fmean(clean) if clean else None,
+            with_outliers_ms=statistics.fmean(times) if len(clean) < len(times) else None,
             own_ms=round(block.own_ms, 4),
         )

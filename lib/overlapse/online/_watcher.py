@@ -14,8 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from overlapse._errors import OverlapseError
 from overlapse.measure._clock import CudaClock
 from overlapse.online._session import Session
+from overlapse.tuner._binding import Plugin
 
 _HANDOVER = 25  # Steps of another optimizer, with none of the leading one, before it takes over.
+_MOST_MERGED = 63  # Optimizer steps without a collective that count towards the next one.
 _GRAPHS = "the job captures CUDA graphs, whose replays keep the choice made at capture"
 
 
@@ -23,12 +25,16 @@ class Watcher:
     """A step ends when the leading optimizer has stepped, until the application marks one."""
 
     def __init__(
-        self, session: Session, first_step: Callable[[torch.device | None, str], None]
+        self,
+        session: Session,
+        plugin: Plugin,
+        first_step: Callable[[torch.device | None, str], None],
     ) -> None:
-        self._session, self._first_step = session, first_step
+        self._session, self._plugin, self._first_step = session, plugin, first_step
         self._pid = os.getpid()
-        self._leader: int | None = None
+        self._leader: Callable[[], object] = lambda: None
         self._others: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._asked = self._merged = 0
         self._on_gpu = self._broken = self._marked = False
         self._hook = register_optimizer_step_post_hook(self._after_optimizer)
         self._capture_begin = begin = torch.cuda.CUDAGraph.capture_begin
@@ -52,18 +58,28 @@ class Watcher:
 
     def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling():  # A compiled step must call this, and not trace it.
-            torch.compiler.disable(self._after_optimizer)(optimizer)
+            if _graph_may_break():
+                torch.compiler.disable(self._after_optimizer)(optimizer)
             return
-        if self._marked:
+        if self._marked or not self._leads(optimizer):
             return
-        if id(optimizer) != self._leader:
+        # A subclass can run this hook twice, and local SGD communicates only now and then.
+        asked, before = self._plugin.totals().asked, self._asked
+        if asked and asked == before and self._merged < _MOST_MERGED and not self._session.frozen:
+            self._merged += 1
+            return
+        self._asked, self._merged = asked, 0
+        self._end_step(optimizer, None)
+
+    def _leads(self, optimizer: torch.optim.Optimizer) -> bool:
+        if (leader := self._leader()) is not optimizer:
             self._others[optimizer] = self._others.get(optimizer, 0) + 1
-            if self._leader is not None and self._others[optimizer] < _HANDOVER:
-                return
-            self._leader = id(optimizer)
+            if leader is not None and self._others[optimizer] < _HANDOVER:
+                return False
+            self._leader = weakref.ref(optimizer)
         if self._others:
             self._others.clear()
-        self._end_step(optimizer, None)
+        return True
 
     def _end_step(self, optimizer: torch.optim.Optimizer | None, latency_ms: float | None) -> None:
         session = self._session
@@ -95,9 +111,34 @@ class Watcher:
             print(f"overlapse: {error}", file=sys.stderr, flush=True)
             raise SystemExit(1) from None
         except Exception as error:
+            if _from_the_script(error):
+                raise
             self._broken = True
             traceback.print_exc()
             self._session.freeze(f"overlapse itself failed ({error!r})", meet=False)
+
+
+def _from_the_script(error: Exception) -> bool:
+    """Whether a signal handler raised it while our code happened to be running."""
+    ours = {"overlapse", "torch", *sys.stdlib_module_names}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        frame.f_globals.get("__name__", "").partition(".")[0] not in ours for frame in frames
+    )
+
+
+def _graph_may_break() -> bool:
+    """Asked while torch.compile traces: under fullgraph, a break would be the script's error."""
+    try:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        return not InstructionTranslator.current_tx().one_graph
+    except (ImportError, AttributeError):
+        return False
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+_graph_may_break._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _device(optimizer: torch.optim.Optimizer | None) -> torch.device | None:

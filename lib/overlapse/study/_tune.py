@@ -31,7 +31,9 @@ def tune(
     searches: int = Effort.searches,
     recheck: int = Effort.recheck,
     strategy: str = Effort.strategy,
+    channels_only: bool = Effort.channels_only,
     seed: int = Effort.seed,
+    resume: bool = False,
     ranks_per_gpu: int | None = None,
     nccl_library: str | None = None,
 ) -> TunedJob:
@@ -45,8 +47,15 @@ def tune(
     words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
     if not words:
         raise OverlapseError("the command is empty")
-    effort = Effort(budget=budget, searches=searches, recheck=recheck, strategy=strategy, seed=seed)
-    status, result = tune_command(words, effort, out, start, ranks_per_gpu, nccl_library)
+    effort = Effort(
+        budget=budget,
+        searches=searches,
+        recheck=recheck,
+        strategy=strategy,
+        channels_only=channels_only,
+        seed=seed,
+    )
+    status, result = tune_command(words, effort, out, start, resume, ranks_per_gpu, nccl_library)
     if isinstance(result, str):
         raise LaunchError(f"the command ended with status {status}, and {result}")
     return result
@@ -57,16 +66,18 @@ def tune_command(
     effort: Effort,
     out: PathLike | None,
     start: PathLike | None,
+    resume: bool,
     ranks_per_gpu: int | None,
     nccl_library: str | None,
 ) -> tuple[int, TunedJob | str]:
     """The command's exit status, and the job or else the reason why there is none."""
     is_new = out is None or not Run(out).path.exists()
     run = Run.writable(out)
-    if run.parts():
+    if run.parts() and not (resume and PART in run.parts()):
+        remedy = "--resume" if PART in run.parts() else f"--start {run.policy_file}"
         raise OverlapseError(
-            f"{run.path} already holds a run. Choose another folder; to go on from its policy, "
-            f"add --start {run.policy_file}"
+            f"{run.path} already holds a run. Choose another folder; "
+            f"{remedy} goes on from its policy."
         )
     if not os.access(run.path, os.W_OK):
         raise OverlapseError(f"cannot write to {run.path}. Choose another folder.")
@@ -111,7 +122,7 @@ def redraw_job(source: Run, run: Run) -> None:
 
 def _report(run: Run, ended: Ended) -> TunedJob | str:
     owner = run.parts().get(PART, {}).get("owner")
-    if owner is None and not ended.joined:
+    if owner != ended.owner and not ended.joined:
         return (
             "no step was ever seen, since no process here called init_process_group. It must be "
             "a Python that reads PYTHONPATH; in a container, run overlapse inside."

@@ -118,19 +118,23 @@ class TunedJob(Results):
     def _speedup(self) -> str:
         told = self._events(*_VERDICTS, "search", "freeze", "stop")
         verdicts = self._events(*_VERDICTS)
-        if verdicts and verdicts[-1]["event"] == "adopt":
-            return (
-                f"{Ratio(**verdicts[-1]['speedup'])}, on fresh steps of this job.{self._caveat()}"
-            )
+        if verdicts and (last := verdicts[-1])["event"] == "adopt":
+            text = f"{Ratio(**last['speedup'])}, on fresh steps of this job."
+            if later := [d for d in self._events("recheck") if d["step"] > last["step"]]:
+                text += f" The latest re-check gave {later[-1]['speedup']['value']:.3f}x."
+            return text + self._caveat()
         if not told and not self._events("step"):
             return (
-                "None measured, since no step was ever seen: no torch optimizer stepped, and the "
-                "script did not call overlapse.mark_step()."
+                "None measured, since no step was ever seen: no torch optimizer stepped outside a "
+                "fully compiled graph, and the script did not call overlapse.mark_step()."
             )
         keep = "The starting policy stays" if self.policy.rules else "Keep the default"
-        if not told or told[-1]["event"] == "search":
-            return f"{keep}: the job's {self._steps()} steps were too few to confirm a policy."
-        return f"{keep}. {told[-1]['text']}"
+        if told and told[-1]["event"] != "search":
+            return f"{keep}. {told[-1]['text'].replace(' from here on', '')}"
+        met = max([0, *self._blocks["step"]])
+        if len([d for d in self._events("missed") if d["step"] > met]) > 1:
+            return f"{keep}: the ranks stopped ending their steps together after step {met}."
+        return f"{keep}: the job's {self._steps()} steps were too few to confirm a policy."
 
     def _caveat(self) -> str:
         trial_ms = self._blocks.loc[self._blocks["stage"] == "confirm", "total_ms"].median()

@@ -1,7 +1,8 @@
 """Python's side of the plugin that NCCL has loaded: switch its policy, read back what it did."""
 
 import ctypes
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_int8, c_int32, c_uint32, c_uint64
 from functools import lru_cache
@@ -80,8 +81,15 @@ class Plugin:
     def use(self, policy: Policy | None) -> None:
         """Switch to a policy, or with None back to the file, and restart every position."""
         text = None if policy is None else _encode(policy)
+        self._switch(self._library.overlapse_use, text)
+
+    def try_out(self, policy: Policy, calls: int) -> None:
+        """Switch for each communicator's next `calls` calls, and then back."""
+        self._switch(self._library.overlapse_try, _encode(policy), c_uint64(calls))
+
+    def _switch(self, function: Callable[..., int], text: bytes | None, *more: object) -> None:
         error = ctypes.create_string_buffer(256)
-        if not self._library.overlapse_use(text, ctypes.c_size_t(len(text or b"")), error):
+        if not function(text, ctypes.c_size_t(len(text or b"")), *more, error):
             raise OverlapseError(f"the plugin refused a policy: {error.value.decode()}")
 
     @contextmanager
@@ -115,6 +123,13 @@ class Plugin:
         if not self._library.overlapse_history(c_uint64(start), c_uint64(end), found):
             return []
         return [_call(raw) for raw in found]
+
+
+def show_to_nccl(path: Path, nccl: str | None) -> None:
+    """NCCL 2.27.3 alone takes no path. By name, it finds a library that is loaded already."""
+    if nccl == "2.27.3":
+        ctypes.CDLL(str(path))
+        os.environ["NCCL_TUNER_PLUGIN"] = path.name
 
 
 def _call(raw: _Call) -> Call:

@@ -15,9 +15,10 @@ from overlapse._errors import OverlapseError
 from overlapse._files import cache_folder
 
 SOURCE = Path(__file__).with_name("csrc")
+_NAME = "libnccl-tuner-overlapse.so"
 # nodelete: NCCL closes the library with its last communicator, and the policy must outlive that.
 FLAGS = ("-O2", "-std=c11", "-shared", "-fPIC", "-fvisibility=hidden") + (
-    ("-Wl,-z,nodelete",) if sys.platform == "linux" else ()
+    ("-Wl,-z,nodelete", f"-Wl,-soname,{_NAME}") if sys.platform == "linux" else ()
 )
 _LONGEST_PATH = 254  # NCCL cuts a plugin's name there.
 
@@ -48,7 +49,7 @@ def plugin_path() -> Path:
     # Nodes of different kinds may share one home folder.
     system = "-".join(filter(None, [platform.machine(), "".join(platform.libc_ver())]))
     folder = cache_folder().absolute() / f"plugin-{source_digest()}-{system}"
-    target = folder / "libnccl-tuner-overlapse.so"
+    target = folder / _NAME
     if len(str(target)) > _LONGEST_PATH:
         raise OverlapseError(f"NCCL cannot load a path as long as {target}. Set XDG_CACHE_HOME.")
     if _is_built(target):

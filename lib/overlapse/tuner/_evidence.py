@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from overlapse._settings import Policy
 
@@ -23,6 +23,7 @@ class Round:
     policies: list[Policy]
     steps: int
     times: dict[Policy, float] | None = None
+    with_outliers: dict[Policy, float] = field(default_factory=dict)  # Where some were left out.
 
 
 @dataclass

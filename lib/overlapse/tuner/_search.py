@@ -4,6 +4,7 @@ Each strategy is a generator of rounds, so the same code runs in the study, wher
 are known at once, and inside a training job, where the host is many steps ahead of the device.
 """
 
+import math
 import random
 import statistics
 from collections import defaultdict
@@ -21,6 +22,7 @@ DEFAULT_POLICY = Policy()
 _REFINE_AT = 0.6  # Of a race's steps.
 _HOPELESS = 0.04  # A policy this much slower than the leader makes the next wave pointless.
 _FEWEST_PAIRS = 6
+_STALLS_BY_CHANCE = 0.04
 
 
 def race(space: Space, budget: Budget, steps: int, block: int) -> Generator[Round, None, Policy]:
@@ -97,14 +99,20 @@ def confirm(
 
     Half of these steps run the slower policy, so it stops once the answer is plain: a loss, or a
     gain of twice the interval's margin. Chance gets that far too seldom to add many false wins.
+    Outliers count after all if the policy has clearly more of them, since it then causes them.
     """
     rounds: list[Round] = []
     while True:
-        timed = [r.times for r in rounds if r.times and len(r.times) == 2]
-        default, tuned = ([times[p] for times in timed] for p in (DEFAULT_POLICY, policy))
+        timed = [r for r in rounds if r.times and len(r.times) == 2]
+        ours, theirs = (sum(p in r.with_outliers for r in timed) for p in (policy, DEFAULT_POLICY))
+        at_fault = _chance_of_at_least(ours, ours + theirs) < _STALLS_BY_CHANCE
+        times = [(r.times or {}) | (r.with_outliers if at_fault else {}) for r in timed]
+        default, tuned = ([pair[p] for pair in times] for p in (DEFAULT_POLICY, policy))
         ratio = paired_ratio(default, tuned) if len(timed) >= 3 else None
-        if ratio and len(timed) >= _FEWEST_PAIRS and (ratio.high < 1 or ratio.low**2 > ratio.value):
-            return ratio
+        if ratio and len(timed) >= _FEWEST_PAIRS:
+            plain_win = ratio.low**2 > ratio.value and (at_fault or ours <= theirs)
+            if plain_win or ratio.high < 1:
+                return ratio
         if len(rounds) < pairs:
             rounds.append(Round(stage, [DEFAULT_POLICY, policy], block))
             yield rounds[-1]
@@ -112,6 +120,10 @@ def confirm(
             yield Round("waiting", [policy], block)
         else:
             return ratio
+
+
+def _chance_of_at_least(heads: int, tosses: int) -> float:
+    return sum(math.comb(tosses, n) for n in range(heads, tosses + 1)) / (1 << tosses)
 
 
 class Outcome(Generic[T]):

@@ -36,6 +36,7 @@ def _patch(c10d: Any) -> None:
 
     @functools.wraps(init)
     def init_process_group(*arguments: Any, **keywords: Any) -> Any:
+        _overlapse().prepare()
         result = init(*arguments, **keywords)
         _overlapse().join()
         return result

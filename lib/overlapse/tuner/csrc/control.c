@@ -1,18 +1,33 @@
 /* What Python calls. Loading the same file as NCCL reaches the same state. */
 #include "state.h"
 
-/* Replaces the policy of every communicator; with no text, each returns to its file.
- * Returns 0, having changed nothing, when the text is refused. */
+static void replace(struct policy **place, struct policy *policy, uint64_t trial_calls) {
+  lock();
+  struct policy *previous = *place;
+  *place = policy;
+  state.trial_calls = trial_calls;
+  for (struct communicator *comm = state.communicators; comm; comm = comm->next) {
+    comm->trial_ends = trial_calls ? comm->progress.calls + trial_calls : 0;
+    bind_policy(comm);
+  }
+  unlock();
+  policy_free(previous);
+}
+
+/* Replaces the policy of every communicator, and ends any trial; with no text, each returns to its
+ * file. Returns 0, having changed nothing, when the text is refused. */
 EXPORT int overlapse_use(const unsigned char *text, size_t length, char *error) {
   struct policy *policy = text ? policy_parse(text, length, error) : NULL;
   if (text && !policy) return 0;
-  lock();
-  struct policy *previous = state.override;
-  state.override = policy;
-  for (struct communicator *comm = state.communicators; comm; comm = comm->next) bind_policy(comm);
-  unlock();
-  policy_free(previous);
+  replace(&state.override, policy, 0);
   return 1;
+}
+
+/* The same for each communicator's next `calls` calls only. */
+EXPORT int overlapse_try(const unsigned char *text, size_t length, uint64_t calls, char *error) {
+  struct policy *policy = policy_parse(text, length, error);
+  if (policy) replace(&state.trial, policy, calls);
+  return policy != NULL;
 }
 
 EXPORT void overlapse_hold(int held) {

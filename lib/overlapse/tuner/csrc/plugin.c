@@ -34,7 +34,8 @@ static const struct policy *policy_of_file(const char *path, char *error) {
 static int fits(int wanted, int actual) { return wanted == ANY || wanted == actual; }
 
 void bind_policy(struct communicator *comm) {
-  const struct policy *policy = comm->policy = state.override ? state.override : comm->from_file;
+  const struct policy *standing = state.override ? state.override : comm->from_file;
+  const struct policy *policy = comm->policy = comm->trial_ends ? state.trial : standing;
   memset(comm->rules, 0, sizeof comm->rules);
   memset(comm->seen, 0, sizeof comm->seen);
   for (int r = 0; policy && r < policy->count; r++) {
@@ -53,7 +54,7 @@ static int open_communicator(int interface, void **context, uint64_t id, size_t 
   struct communicator *comm = calloc(1, sizeof *comm);
   if (!comm) return RESULT_SYSTEM_ERROR;
   lock();
-  if (path && *path && !(comm->from_file = policy_of_file(path, error))) {
+  if (path && *path && !(comm->from_file = policy_of_file(path, error)) && !state.override) {
     unlock();
     fprintf(stderr, "overlapse: policy %s: %s\n", path, error); /* NCCL's log is off by default */
     free(comm);
@@ -61,6 +62,7 @@ static int open_communicator(int interface, void **context, uint64_t id, size_t 
   }
   comm->progress = (struct progress){.id = id, .serial = state.opened++, .ranks = (int32_t)ranks,
                                      .nodes = (int32_t)nodes, .interface = interface};
+  comm->trial_ends = state.trial_calls;
   comm->next = state.communicators;
   state.communicators = comm;
   bind_policy(comm);
@@ -182,7 +184,10 @@ static int choose(void *context, int collective, size_t bytes, int pipe_ops, flo
 
   uint64_t asked = mix(bytes * 8 + (uint64_t)collective + 1);
   uint64_t answer = (uint64_t)(call.cell + 1) << 8 | (uint64_t)call.channels;
-  comm->progress.calls++;
+  if (++comm->progress.calls == comm->trial_ends) {
+    comm->trial_ends = 0;
+    bind_policy(comm);
+  }
   comm->progress.digest = mix(comm->progress.digest + asked + answer);
   if (state.recording) remember(call, table);
   state.totals.asked++;

@@ -38,6 +38,7 @@ struct communicator {
   struct progress progress;
   const struct policy *policy; /* NULL leaves every call alone */
   const struct policy *from_file;
+  uint64_t trial_ends; /* the count of calls at which the trial ends; 0 without one */
   struct communicator *next;
   uint64_t rules[COLLECTIVE_COUNT][MAX_WORDS]; /* those for this many nodes and ranks */
   int32_t seen[MAX_RULES];                     /* per rule with a position: calls in this period */
@@ -49,6 +50,10 @@ struct state {
   int recording; /* whether to fill `history` */
   int opened;
   struct policy *override; /* from Python; replaces the file for every communicator */
+  /* Replaces that in turn for each communicator's next `trial_calls` calls. Members share their
+   * count of calls, so a trial ends for all at once even if the ranks never meet again. */
+  struct policy *trial;
+  uint64_t trial_calls;
   struct communicator *communicators;
   struct totals totals;
   struct call history[HISTORY];
