@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import switching
-from overlapse import TunedJob
+from overlapse import Baseline, Contention, TunedJob, sample_latency
 from overlapse.formats import _nccl_debug
 from overlapse.launch._detect import detect
 from overlapse.launch._shared_gpu import gpu_environment
@@ -89,3 +89,27 @@ def test_the_policy_freezes(mode, why):
     assert re.search(f"freeze: Only measuring.*{why}", done.stderr)
     last = TunedJob("run").table("samples").iloc[-1]
     assert (last["stage"], last["policy"]) == ("frozen", "default")
+
+
+def test_all_nine_collectives_are_right_and_the_defaults_choices_are_seen():
+    small = {"max_size": "1MiB", "size_factor": 32, "channels": [2], "blocks": 4}
+    baseline = Baseline(collectives="all", nccl_library=LIBRARIES[0], out="run", **small)
+    assert baseline.measure()["collective"].nunique() == 9
+    assert baseline.table("summary")["wrong"].sum() == 0
+    assert (baseline.table("choices")["default_ran"] != "").all()
+    assert "NCCL's transports" in set(baseline.table("topology")["what"])
+
+
+def test_every_kind_of_stress_is_timed_in_both_directions():
+    small = {"min_size": "4MiB", "max_size": "4MiB", "blocks": 4, "nccl_library": LIBRARIES[0]}
+    contention = Contention(stress_sources=["stream", "process"], out="run", **small)
+    contention.measure()
+    assert contention.table("summary").dropna(subset="work_slowdown")["what"].nunique() == 4
+    assert (contention.table("telemetry")["power_w"] > 0).any()
+
+
+@pytest.mark.parametrize("timer", ["fast", "profiler"])
+def test_dense_sampling_times_every_size(timer):
+    rows = sample_latency("p2p", parts=40, timer=timer, nccl_library=LIBRARIES[0])
+    assert len(rows) == 7
+    assert (rows["time_us"] > 0).all()

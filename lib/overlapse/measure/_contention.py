@@ -18,8 +18,8 @@ _QUIET_TIMINGS = 5  # The stress runs alone for so many timings' length, before 
 
 class _Condition(NamedTuple):
     stress: str  # idle, or the level
-    kind: str
-    source: str
+    stress_kind: str
+    stress_source: str
 
 
 def mean_ms(pieces: list[Piece], windows: list[Piece]) -> float | None:
@@ -73,9 +73,9 @@ def contention(
         return Piece(start, time.monotonic())
 
     def under(condition: _Condition, key: str) -> list[Row]:
-        stress, rows, windows = stresses.get(condition.source), [], []
+        stress, rows, windows = stresses.get(condition.stress_source), [], []
         if stress:
-            stress.start(condition.kind, loads[condition.stress])
+            stress.start(condition.stress_kind, loads[condition.stress])
         try:
             with telemetry.recording() as readings:
                 alone = [quiet()]

@@ -78,7 +78,8 @@ def log_axis(axes: Axes, which: str) -> None:
     """A log scale with plain numbers."""
     axes.set(**{f"{which}scale": "log"})
     axis = getattr(axes, f"{which}axis")
-    low, high = axis.get_data_interval()
+    axes.autoscale_view()
+    low, high = axis.get_view_interval()
     steps = (
         (1,)
         if high > 300 * low

@@ -54,8 +54,8 @@ def lines(axes: Axes, samples: pd.DataFrame, y: str, hue: str, colours: Mapping[
             )
             low, high = values.quantile(0.25), values.quantile(0.75)
             axes.fill_between(middle.index, low, high, color=colour, alpha=0.15, lw=0)
-    sizes = sorted(set(samples["size_bytes"]))
-    _style.size_axis(axes, sizes[:: 1 + (len(sizes) - 1) // 5])
+    least, most = (round(math.log2(size)) for size in samples["size_bytes"].agg(["min", "max"]))
+    _style.size_axis(axes, [2**n for n in range(most, least - 1, -(1 + (most - least) // 5))])
     axes.tick_params(axis="x", labelsize=8)
 
 

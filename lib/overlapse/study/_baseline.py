@@ -167,7 +167,7 @@ class Baseline(Phase[SweepParameters]):
             ahead = [format_size(size) for size in trees.loc[trees["ratio"] < 0.95, "size_bytes"]]
             findings.append(
                 f"Tree takes {geometric_mean(trees['ratio']):.2f}x the time of Ring over all "
-                f"sizes, and is 5% or more ahead at {', '.join(ahead) or 'none'}."
+                f"sizes, and is 5% or more ahead at {', '.join(ahead) or 'no size'}."
             )
         if len(links := self.table("topology")):
             findings += [f"{row['what']}: {row['found']}." for row in links.to_dict("records")]

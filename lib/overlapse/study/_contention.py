@@ -122,14 +122,17 @@ class Contention(Phase[ContentionParameters]):
         if self._machine.source:
             what: Any = "stress"
         else:
-            what = (rows["kind"].map(_KINDS) + " stress " + rows["source"].map(_SOURCES)).fillna("")
-            rows = rows.drop(columns=["kind", "source"])
+            what = (
+                rows["stress_kind"].map(_KINDS) + " stress " + rows["stress_source"].map(_SOURCES)
+            ).fillna("")
         rows = rows.assign(what=what).astype({"size_bytes": int})
         rows.loc[rows["stress"] == "idle", "what"] = ""
         return described(rows.reset_index(drop=True), self._machine, self._p.dtype)
 
     def _telemetry(self) -> pd.DataFrame:
-        rows = self._rows("block").reindex(columns=["stress", "kind", "source", *_TELEMETRY])
+        rows = self._rows("block").reindex(
+            columns=["stress", "stress_kind", "stress_source", *_TELEMETRY]
+        )
         rows = rows.dropna(subset="time_s").reset_index(drop=True)
         return rows.assign(time_s=rows["time_s"] - rows["time_s"].min())
 

@@ -94,7 +94,7 @@ def _join(root: Path, parts: dict[Part, Path]) -> tuple[Table, list[str]]:
                     f"part {part.part} of {count} lacks {len(left)} of its {len(planned)} sizes"
                 )
             table |= rows
-        splits.append((table, gaps))
+        splits.append((table, gaps or ([] if table else ["it has no rows"])))
     return max(splits, key=lambda split: (not split[1], len(split[0])))
 
 

@@ -1,6 +1,5 @@
 """One part of a run folder as tables, figures and findings, and as a section of the report."""
 
-import html
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,14 +12,8 @@ from overlapse._machine import Machine
 from overlapse._runs import Run
 from overlapse.report._html import write_report
 from overlapse.report._sections import Section, save_section
+from overlapse.report._sentences import Sentences
 from overlapse.study._parameters import unknown_name
-
-
-class Sentences(list[str]):
-    """A list that a notebook shows as bullet points."""
-
-    def _repr_html_(self) -> str:
-        return "<ul>" + "".join(f"<li>{html.escape(line)}</li>" for line in self) + "</ul>"
 
 
 class Results:
