@@ -1,3 +1,3 @@
 collectives: [all_reduce, all_gather, reduce_scatter]
 size_factor: 4
-blocks: 6
+blocks: 10

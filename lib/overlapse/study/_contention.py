@@ -37,6 +37,7 @@ _TELEMETRY = ["time_s", "utilisation_pct", "clock_mhz", "power_w"]
 class ContentionParameters(SweepParameters):
     collectives: tuple[str, ...] = parameter(("all_reduce",), collectives)
     size_factor: int = parameter(16, whole(2))
+    blocks: int = parameter(6, whole(4))
     stress_kinds: tuple[str, ...] = parameter(tuple(_KINDS), several(one_of(*_KINDS)))
     stress_sources: tuple[str, ...] = parameter(("stream",), several(one_of(*_SOURCES)))
     stress_matrix_size: int | None = parameter(None, whole(16, 32768))

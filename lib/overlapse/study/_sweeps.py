@@ -35,7 +35,7 @@ class SweepParameters(Parameters):
     max_size: int | None = parameter(None, checks.size)
     size_factor: int = parameter(4, whole(2))
     channels: tuple[int, ...] | None = parameter(None, several(whole(1, MAX_CHANNELS)))
-    blocks: int = parameter(6, whole(4))
+    blocks: int = parameter(10, whole(4))
     block_ms: float | None = parameter(None, checks.positive)
     warmup: int = parameter(1, whole(1, 200))
     iterations: int | None = parameter(None, whole(1, 500))
