@@ -1,0 +1,118 @@
+"""`fit` and `predict`."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from pathlib import Path
+
+from overlapse._collectives import format_size, parse_size
+from overlapse.cli._commands import Commands
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _show(text: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name in a file may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        print(text.rstrip("\n"), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _fit(arguments: argparse.Namespace) -> int:
+    from overlapse.regress._fit import fit
+    from overlapse.regress._store import check_free
+
+    check_free(Path(arguments.out).expanduser(), arguments.force)
+    model = fit(arguments.paths, arguments.collective, arguments.search, arguments.threads, _say)
+    for note in model.notes:
+        _say(f"overlapse: {note}")
+    model.save(arguments.out, overwrite=arguments.force)
+    curves = model.curves.loc[:, :"error_pct"]  # type: ignore[misc]
+    for name in ("min_bytes", "max_bytes"):
+        curves[name] = curves[name].map(format_size)
+    curves = curves.rename(columns={"min_bytes": "from", "max_bytes": "to"})
+    _show(
+        f"{curves.to_string(index=False, float_format='{:.2f}'.format)}\n\n"
+        f"error_pct is the mean error on sizes left out of the fit. Saved as {arguments.out}."
+    )
+    return 0
+
+
+def _predict(arguments: argparse.Namespace) -> int:
+    from overlapse.regress._model import LatencyModel
+
+    sizes = [parse_size(size) for size in arguments.bytes]
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", UserWarning)
+        model = LatencyModel.load(arguments.model, progress=_say)
+    for note in notes:
+        _say(f"overlapse: {note.message}")
+    asked = (arguments.collective, arguments.nodes, arguments.gpus_per_node, sizes)
+    table = model.predict(*asked, dtype=arguments.dtype, gpu=arguments.gpu)
+    if arguments.csv:
+        _show(table.to_csv(index=False, float_format="%.10g"))
+    else:
+        _show(
+            f"{table.to_string(index=False, float_format='{:.2f}'.format)}\n\n"
+            f"low_us to high_us is a 90% interval. From {' and '.join(table.attrs['from'])}."
+        )
+    return 0
+
+
+def add(command: Commands) -> None:
+    fit = command(
+        _fit, "fit latency models to measured times", "overlapse fit regressors/nccl --out model"
+    )
+    fit.add_argument(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="anything that overlapse read takes, a regressor folder, or vidur's network tables",
+    )
+    fit.add_argument(
+        "--out",
+        required=True,
+        metavar="MODEL",
+        help="a folder, which estimate-train-time can use too, or one file ending in .json",
+    )
+    fit.add_argument("--force", action="store_true", help="replace an earlier model at --out")
+    fit.add_argument(
+        "--search", action="store_true", help="choose every model anew, whatever {GPU}.csv says"
+    )
+    fit.add_argument(
+        "--collective", metavar="C", help="the collective, for rows that could be of several"
+    )
+    fit.add_argument(
+        "--threads", type=int, metavar="N", help="curves fitted at once (default: cores, up to 8)"
+    )
+
+    predict = command(
+        _predict,
+        "predict a collective's time, with a 90 percent interval",
+        "overlapse predict model --collective all_reduce --nodes 2 --gpus-per-node 4 --bytes 1G",
+    )
+    predict.add_argument(
+        "model", metavar="MODEL", help="what overlapse fit wrote, or a folder of tables to fit"
+    )
+    predict.add_argument("--collective", required=True, metavar="C", help="such as all_reduce")
+    predict.add_argument("--nodes", required=True, type=int, metavar="N", help="number of nodes")
+    predict.add_argument(
+        "--gpus-per-node", required=True, type=int, metavar="G", help="ranks on each node"
+    )
+    predict.add_argument(
+        "--bytes",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="B",
+        help="sizes of the whole buffer, such as 4194304 or 4M",
+    )
+    predict.add_argument("--dtype", metavar="T", help="the precision, if the model holds several")
+    predict.add_argument("--gpu", metavar="NAME", help="the GPU, if the model holds several")
+    predict.add_argument("--csv", action="store_true", help="print only CSV")

@@ -1,0 +1,48 @@
+"""vidur's network tables: a row for each size and topology, in bytes and milliseconds."""
+
+import re
+
+from overlapse._errors import OverlapseError
+from overlapse.formats import _delimited
+from overlapse.formats import _measurements as words
+from overlapse.formats._measurements import NoResultError, Reading
+
+_NEEDED = ("num_workers", "size", "collective", "devices_per_node")
+_MEDIAN = {f"time_stats.{name}.median": name for name in ("all_reduce", "send_recv")}
+
+
+def recognises(text: str) -> bool:
+    return re.search(r"num.?workers", text[:20_000], re.IGNORECASE) is not None
+
+
+def read(text: str, machine: str) -> Reading:
+    """The tables do not name their `machine`: vidur keeps each in a folder named after it."""
+    sheet = _delimited.find(text, _NEEDED, _MEDIAN)
+    if sheet is None:
+        raise NoResultError(f"a network table of vidur has the columns {', '.join(_NEEDED)}")
+    if not sheet.records:
+        raise NoResultError("it is a table of vidur with a header and no row")
+    reading = Reading(notes=["its last line is cut short, and is left out"] * sheet.cut_short)
+    for record in sheet.records:
+        collective = words.collective_named(record.cells["collective"])
+        if collective not in _MEDIAN.values():
+            # For the others, nothing says whether `size` is one rank's share or the whole buffer.
+            raise record.error("collective", "and only all_reduce and send_recv are read")
+        median = f"time_stats.{collective}.median"
+        if median not in sheet.columns:
+            raise OverlapseError(f"line {record.line} is of {collective}, with no column {median}")
+        ranks, per_node = record.whole("num_workers", 1), record.whole("devices_per_node", 1)
+        if ranks % per_node:
+            raise record.error("devices_per_node", f"which does not divide {ranks} workers")
+        reading.rows.append(
+            {
+                "collective": collective,
+                "ranks": ranks,
+                "nodes": ranks // per_node,
+                "dtype": "fp16",
+                "size_bytes": record.whole("size"),
+                "time_us": None if record.blank(median) else 1e3 * record.number(median),
+                "gpu": machine,
+            }
+        )
+    return reading

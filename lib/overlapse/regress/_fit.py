@@ -1,0 +1,140 @@
+"""`overlapse fit`: a model for each GPU, collective, precision and topology in some tables."""
+
+import contextlib
+import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from threadpoolctl import threadpool_limits
+
+from overlapse._errors import OverlapseError
+from overlapse._files import cache_folder
+from overlapse._version import __version__
+from overlapse.formats._guide_settings import Settings, Table
+from overlapse.formats._sources import Paths
+from overlapse.regress import _store
+from overlapse.regress._curve import Array, Curve, Key
+from overlapse.regress._model import LatencyModel, Progress
+from overlapse.regress._samples import FEWEST_SIZES, KEY, files_in, gather
+
+_MOST_THREADS = 8
+_DISAGREEMENT = 1.25
+
+
+def fit_latency(
+    paths: Paths,
+    *,
+    collective: str | None = None,
+    search: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> LatencyModel:
+    """Fit whatever `read_benchmarks` reads, regressor folders and vidur's network tables.
+
+    Each curve's model is chosen by cross-validation, unless a {GPU}.csv among the files sets it;
+    with `search`, even then. `collective` settles rows that could be of several. `progress` is
+    given a line for each curve. Rows that are left out are warned of, and kept in `flagged`.
+    """
+    model = fit(paths, collective, search, threads, progress)
+    for note in model.notes:
+        warnings.warn(note, stacklevel=2)
+    return model
+
+
+def fit(
+    paths: Paths,
+    collective: str | None = None,
+    search: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> LatencyModel:
+    if threads is not None and threads < 1:
+        raise OverlapseError(f"threads must be 1 or more, not {threads}")
+    samples = gather(paths, collective)
+    given = {} if search else {t: r for t, r in samples.settings.items() if r.binding}
+    groups = [(Key._make(key), rows) for key, rows in samples.rows.groupby(KEY)]
+    groups = [(key._replace(nodes=int(key[3]), gpus_per_node=int(key[4])), r) for key, r in groups]
+    say = progress or (lambda _: None)
+    say(f"Fitting {len(groups)} curve{'s' * (len(groups) > 1)} to {len(samples.rows):,} rows")
+    from overlapse.regress import _select  # Slow to import, and not needed for a cached model.
+
+    def one(key: Key, rows: pd.DataFrame) -> tuple[Curve, Settings]:
+        tables = _tables(key, rows)
+        own = {
+            table: found
+            for table, part in tables.items()
+            if (found := given.get(table) or (part["pooled"].all() and given.get(table.pooled)))
+        }
+        if len(own) == len(tables):
+            parts = [(own[table], *_columns(part)) for table, part in tables.items()]
+            if all(part["size_bytes"].nunique() >= FEWEST_SIZES for part in tables.values()):
+                return _select.fit_as_set(key, parts), own
+        curve, tree = _select.fit_curve(key, *_columns(rows))
+        return curve, dict.fromkeys(tables, tree) | own
+
+    curves, settings, notes = [], Settings(), list(samples.notes)
+    pool = ThreadPoolExecutor(threads or min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        with threadpool_limits(1):
+            jobs = [pool.submit(one, *group) for group in groups]
+            for done, (job, (key, rows)) in enumerate(zip(jobs, groups, strict=True), 1):
+                curve, own = job.result()
+                curves.append(curve)
+                settings |= own
+                notes += _doubts(curve, rows, own)
+                say(f"[{done}/{len(groups)}] {key}: {curve.model}")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    for table, regressor in list(settings.items()):
+        # overlapse scales between topologies instead, so the pooled table borrows its settings.
+        borrowed = regressor._replace(error=None, binding=False)
+        settings.setdefault(table.pooled, samples.settings.get(table.pooled, borrowed))
+    return LatencyModel(curves, notes, _store.Origin(samples, settings))
+
+
+def fitted_once(folder: Path, progress: Progress | None) -> LatencyModel:
+    """The model of a folder of tables. It is cached outside the folder, under their digest."""
+    files = [path for path in files_in(folder) if path.is_file()]
+    name = f"{__version__}-{_store.FORMAT}-{_store.digest(files, folders=True)[:32]}.json"
+    cached = cache_folder() / "regressors" / name
+    with contextlib.suppress(OverlapseError):
+        return LatencyModel.load(cached)
+    model = fit(folder, progress=progress)
+    for note in model.notes:
+        warnings.warn(note, stacklevel=3)
+    with contextlib.suppress(OverlapseError, OSError):  # With no cache, it is only slower.
+        cached.unlink(missing_ok=True)
+        model.save(cached)
+    return model
+
+
+def _tables(key: Key, rows: pd.DataFrame) -> dict[Table, pd.DataFrame]:
+    return {
+        Table(key.gpu, str(function), key.dtype, key.nodes, key.gpus_per_node): part
+        for function, part in rows.groupby("function")
+    }
+
+
+def _columns(rows: pd.DataFrame) -> tuple[Array, Array]:
+    return rows["size_bytes"].to_numpy(float), rows["time_us"].to_numpy(float)
+
+
+def _doubts(curve: Curve, rows: pd.DataFrame, settings: Settings) -> list[str]:
+    notes = []
+    if curve.chosen_by != "settings" and any(regressor.binding for regressor in settings.values()):
+        notes.append(
+            f"{curve.key}: its settings are not used, since some of its tables have none "
+            f"or fewer than {FEWEST_SIZES} sizes"
+        )
+    sizes, times = _columns(rows)
+    ratios = pd.Series(times / np.interp(sizes, curve.sizes, curve.times), rows["source"])
+    levels = ratios.groupby(level=0).median()
+    if levels.max() > _DISAGREEMENT * levels.min():
+        notes.append(
+            f"{curve.key}: times in {levels.idxmax()} are {levels.max() / levels.min():.1f} times "
+            f"those in {levels.idxmin()}; if they were measured differently, fit them apart"
+        )
+    return notes

@@ -1,0 +1,186 @@
+"""From the files that a user names to the rows worth fitting, and the rows that are not."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from overlapse._collectives import COLLECTIVES, bus_factor
+from overlapse._errors import OverlapseError
+from overlapse.formats import _benchmarks, _guide_settings, _sources, _vidur
+from overlapse.formats._guide_settings import Settings
+from overlapse.formats._measurements import UNKNOWN, NoResultError
+from overlapse.formats._sources import Paths
+from overlapse.regress._curve import Key
+
+KEY = list(Key._fields)
+FEWEST_SIZES = 4
+MODEL_FILE = "overlapse-model.json"
+
+_COLUMNS = [*KEY, "size_bytes", "time_us", "source", "function", "pooled", "problem"]
+# Bus bandwidths that no GPU link reaches. NVLink 5 carries 900 GB/s each way, between nodes too.
+_MOST_GB_S = {"inside a node": 2000, "between nodes": 1000}
+_LEAST_US = 0.1
+_USUAL = {"setting": "default", "stress": "idle", "what": "", "redop": "sum"}
+_TABLE_NAME = re.compile(r"(.+?)_(?:fp16|bf16|fp32|fp64)(_\d+_\d+)?(?![a-z0-9])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Samples:
+    rows: pd.DataFrame
+    flagged: pd.DataFrame  # The rows left out, each with its `problem`.
+    settings: Settings
+    files: list[Path]
+    notes: list[str]
+
+
+def files_in(paths: Paths) -> list[Path]:
+    """The files to read. The models that a regressor folder caches are never opened."""
+    found = (file for given in _sources.named(paths) for file in _benchmarks._files(given))
+    return [
+        path
+        for path in dict.fromkeys(found)
+        if path.name != MODEL_FILE
+        and path.suffix != ".pkl"
+        and not (path.suffix == ".json" and path.with_suffix(".csv").is_file())
+    ]
+
+
+def gather(paths: Paths, collective: str | None = None) -> Samples:
+    files, notes = files_in(paths), list[str]()
+    table, settings = _read(files, collective, notes)
+    table = _under_one_condition(_without_copies(_labelled(table)), notes)
+    table["problem"] = _problems(table)
+    sound = table["problem"] == ""
+    flagged = table.loc[~sound, _COLUMNS].reset_index(drop=True)
+    for (source, problem), lost in flagged.groupby(["source", "problem"], sort=False):
+        notes.append(f"{source}: {len(lost)} row{'s' * (len(lost) > 1)} left out: {problem}")
+    if not sound.any():
+        raise _benchmarks.nothing_read(["no row can be fitted", *notes])
+    rows = table.loc[sound, _COLUMNS[:-1]].astype({"nodes": int, "gpus_per_node": int})
+    return Samples(rows.reset_index(drop=True), flagged, settings, files, notes)
+
+
+def _read(
+    files: list[Path], collective: str | None, notes: list[str]
+) -> tuple[pd.DataFrame, Settings]:
+    tables, others, settings = [], [], Settings()
+    for path in files:
+        try:
+            text = _sources.text_of(path) if path.is_file() else ""  # A pipe is read only once.
+            if _guide_settings.recognises(text):
+                settings |= _guide_settings.read(text, path)
+            elif _vidur.recognises(text) and "time_stats" in text.lower().replace(" ", "_"):
+                reading = _vidur.read(text, path.resolve().parent.name)
+                tables.append(pd.DataFrame(reading.rows).assign(source=str(path), problem=""))
+                notes += [f"{path}: {note}" for note in reading.notes]
+            else:
+                others.append(path)
+        except NoResultError as error:
+            notes.append(f"{path} holds no result: {error}")
+        except OverlapseError as error:
+            named = str(path) in str(error)
+            raise OverlapseError(str(error) if named else f"{path}: {error}") from None
+    if others:
+        found = _benchmarks.survey(others, collective)
+        notes += found.notes + [
+            f"{path} is an NCCL_DEBUG log, with no times" for path in found.logs
+        ]
+        tables += [] if found.table is None else [found.table]
+    if not tables:
+        raise _benchmarks.nothing_read(notes or ["these files hold no table of sizes and times"])
+    return pd.concat(tables, ignore_index=True), settings
+
+
+def _labelled(table: pd.DataFrame) -> pd.DataFrame:
+    """Add each row's GPU and topology, and which of a regressor folder's tables it is from."""
+    names = table.reindex(columns=["hardware", "gpu"]).astype(object)
+    gpus = names["hardware"].fillna(names["gpu"]).fillna(UNKNOWN)
+    table["gpu"] = gpus.map({name: gpu_name(_device(name)) for name in gpus.unique()})
+    table = table.astype({"ranks": float, "nodes": float, "time_us": float})
+    table["gpus_per_node"] = table["ranks"] / table["nodes"]
+    table["function"] = table["collective"].str.replace("send_recv", "p2p").str.replace("_", "")
+    table["pooled"] = False
+    for (source, gpu), rows in table.groupby(["source", "gpu"]):
+        name = _TABLE_NAME.match(Path(str(source)).name)
+        if name and name[1].startswith(f"{gpu}_"):
+            table.loc[rows.index, "function"] = name[1].removeprefix(f"{gpu}_").lower()
+            table.loc[rows.index, "pooled"] = not name[2]
+    return table
+
+
+def _device(label: str) -> str:
+    """A run's label less its rank count, which would make each topology a machine of its own."""
+    if shared := re.match(r"\d+ ranks sharing one GPU \((.*)\)", label):
+        return f"{shared[1]}-shared"
+    if other := re.fullmatch(r"(.+), (\w+), \d+ ranks?", label):
+        return f"{other[1]}-{other[2]}"
+    return re.sub(r"^\d+ x (.+?), (?:NCCL|from) .*", r"\1", label)
+
+
+def gpu_name(name: str) -> str:
+    """As estimate-train-time writes it, and fit to begin a file's name."""
+    return re.sub(r"[^\w.-]", "", name).lstrip(".") or UNKNOWN
+
+
+def _without_copies(table: pd.DataFrame) -> pd.DataFrame:
+    """A row counted twice would be on both sides of a cross-validation."""
+    own = table.groupby([*KEY, "function"], dropna=False)["pooled"].transform("min")
+    table = table[table["pooled"] == own]
+    same = [*KEY, "size_bytes", "time_us", *(c for c in (*_USUAL, "in_place") if c in table)]
+    first = table.groupby(same, dropna=False)["source"].transform("first")
+    return table[table["source"] == first]
+
+
+def _under_one_condition(table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    """A curve is of NCCL's default on an idle GPU, out of place, where it was measured so."""
+    kept = []
+    for key, rows in table.groupby(KEY, dropna=False):
+        for name in (name for name in _USUAL if name in rows):
+            values = rows[name].astype(object).fillna(_USUAL[name]).astype(str).str.lower()
+            found = list(values.unique())
+            chosen = _USUAL[name] if _USUAL[name] in found else found[0]
+            if len(found) > 1 and chosen:
+                notes.append(f"{_title(key)}: of {len(found)} values of {name}, {chosen} is fitted")
+            rows = rows[values == chosen]
+        if "in_place" in rows:
+            in_place = rows["in_place"].astype("boolean").fillna(False).astype(bool)
+            rows = rows[in_place == in_place.groupby(rows["source"]).transform("min")]
+        kept.append(rows)
+    return pd.concat(kept)
+
+
+def _title(key: tuple[Any, ...]) -> str:
+    return "{} {} {} {:g}x{:g}".format(*key)
+
+
+def _problems(table: pd.DataFrame) -> pd.Series:
+    problem = table["problem"].astype(object)
+
+    def flag(where: pd.Series, cause: str) -> None:
+        problem[where & (problem == "")] = cause
+
+    flag(~table["collective"].isin(COLLECTIVES), "unknown collective; say which with --collective")
+    flag(table["ranks"] == 1, "one rank: nothing was communicated")
+    flag(table["gpus_per_node"].isna(), "the number of nodes is unknown; add a column nodes")
+    flag(table["gpus_per_node"] % 1 != 0, "the ranks are not spread evenly over the nodes")
+    flag(~(table["time_us"] > 0), "no valid time")
+    flag(table["size_bytes"] == 0, "no bytes were sent")
+    pairs = zip(table["collective"], table["ranks"], strict=True)
+    factors = np.array([bus_factor(collective, ranks) for collective, ranks in pairs])
+    gb_s = table["size_bytes"] * factors / table["time_us"] / 1e3
+    for (where, most), crosses in zip(_MOST_GB_S.items(), (False, True), strict=True):
+        too_fast = ((table["nodes"] > 1) == crosses) & (gb_s > most)
+        flag(too_fast, f"impossible: over {most} GB/s of bus bandwidth {where}")
+    flag(table["time_us"] < _LEAST_US, f"impossible: under {_LEAST_US} us")
+
+    curves = [table[name] for name in KEY]
+    impossible = problem.str.startswith("impossible").astype(float)
+    share = impossible.groupby([*curves, table["source"]]).transform("mean")
+    flag(share > 0.5, "most rows of their curve are impossible")
+    sizes = table["size_bytes"].where(problem == "").groupby(curves).transform("nunique")
+    flag(sizes < FEWEST_SIZES, f"a curve needs {FEWEST_SIZES} sizes or more")
+    return problem

@@ -1,0 +1,152 @@
+"""Choosing one curve's model by cross-validation."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from overlapse._errors import OverlapseError
+from overlapse.formats._guide_settings import Config, Regressor
+from overlapse.regress import _intervals, _trees
+from overlapse.regress._curve import Array, Curve, Key
+from overlapse.regress._piecewise import latency, piecewise, tail
+
+Learner = Callable[[Array, Array, Array], Array]  # From sizes and times, to the times at others.
+Mask = NDArray[np.bool_]
+
+_STIFFNESSES = (0.003, 0.03, 0.1, 0.3, 1.0, 10.0)
+_NEARLY_AS_GOOD = 1.1
+_SPARSE = 40  # Up to this many sizes, leaving out a fifth would change the problem.
+_TREES = {"rforest": _trees.forest, "xgboost": _trees.boosted}
+_GRIDS = {"rforest": _trees.FORESTS, "xgboost": _trees.BOOSTERS}
+
+
+class _Folds:
+    """Rows in order of size. All rows of a size are left out together, and the two ends never."""
+
+    def __init__(self, sizes: Array, times: Array) -> None:
+        self.sizes, self.times = sizes, times
+        self.distinct, rank = np.unique(sizes, return_inverse=True)
+        self.inner: Mask = (rank > 0) & (rank < rank[-1])
+        count = min(len(self.distinct) - 2, 7 if len(self.distinct) <= _SPARSE else 5)
+        self.masks = [self.inner & (rank % count == fold) for fold in range(count)]
+
+    def unseen(self, learner: Learner, most_folds: int | None = None) -> tuple[Array, Array]:
+        """Each row's time by a model fitted without it: as it would be stored, and as it is."""
+        stored, direct = np.full((2, len(self.sizes)), np.nan)
+        for out in self.masks[:most_folds]:
+            sizes, times = self.sizes[~out], self.times[~out]
+            values = np.maximum(learner(sizes, times, self.sizes), times.min())
+            stored[out], direct[out] = np.interp(self.sizes[out], sizes, values[~out]), values[out]
+        return stored, direct
+
+    def error(self, predicted: Array) -> float:
+        return float(np.nanmean(np.abs(predicted / self.times - 1)))
+
+    def search(self, learners: Sequence[Learner]) -> int:
+        """The best of some settings, on a part of the folds, which costs a part of the time."""
+        folds = 2 if len(self.distinct) <= 10 * _SPARSE else 1
+        return int(np.argmin([self.error(self.unseen(one, folds)[0]) for one in learners]))
+
+    def clearly_better(self, challenger: Array, holder: Array) -> bool:
+        """Whether the gain exceeds two standard errors, counted over sizes."""
+        gains = ((np.abs(holder - self.times) - np.abs(challenger - self.times)) / self.times)[
+            self.inner
+        ]
+        return bool(gains.mean() > 2 * gains.std() / np.sqrt(len(self.distinct) - 2))
+
+
+def fit_curve(key: Key, sizes: Array, times: Array) -> tuple[Curve, Regressor]:
+    """The curve, and the best plain ensemble. Piecewise stands unless another is clearly better."""
+    order = np.argsort(sizes, kind="stable")
+    folds = _Folds(sizes[order], times[order])
+    smooth = _smooth(folds)
+    learners, unseen = {"piecewise": smooth}, {"piecewise": folds.unseen(smooth)[0]}
+    hybrids = [partial(_hybrid, smooth, config) for config in _trees.RESIDUALS]
+    learners["hybrid"] = hybrids[folds.search(hybrids)]
+    unseen["hybrid"] = folds.unseen(learners["hybrid"])[0]
+    trees = []
+    for name, grid in _GRIDS.items():
+        options = [partial(_TREES[name], config=config) for config in grid]
+        learners[name] = options[best := folds.search(options)]
+        unseen[name], direct = folds.unseen(learners[name])
+        trees.append(Regressor(name, grid[best], folds.error(direct)))
+    errors = {name: folds.error(values) for name, values in unseen.items()}
+    better = [name for name in unseen if folds.clearly_better(unseen[name], unseen["piecewise"])]
+    model = min(better, key=errors.__getitem__, default="piecewise")
+    values = learners[model](folds.sizes, folds.times, folds.distinct)
+    curve = _curve(key, folds, values, unseen[model], model, "cross-validation", errors)
+    return curve, min(trees, key=lambda tree: tree.error or 0)
+
+
+def fit_as_set(key: Key, parts: Sequence[tuple[Regressor, Array, Array]]) -> Curve:
+    """Fit each table of a curve, such as allreduce and allreduce_large, with its own settings."""
+    columns = []
+    for regressor, sizes, times in parts:
+        order = np.argsort(sizes, kind="stable")
+        own, config = _Folds(sizes[order], times[order]), regressor.config
+        learner = _TREES[regressor.model]
+        # More trees would barely move a forest's errors, and they are most of the time.
+        quick: Config = {"n_estimators": 30} if regressor.model == "rforest" else {}
+        try:
+            values = learner(own.sizes, own.times, own.sizes, config)
+            unseen, _ = own.unseen(partial(learner, config=config | quick))
+        except (ValueError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise OverlapseError(f"{regressor.origin}: Best_config is refused: {cause}") from None
+        columns.append(np.stack([own.sizes, own.times, values, unseen]))
+    joined = np.concatenate(columns, axis=1)
+    sizes, times, values, unseen = joined[:, np.argsort(joined[0], kind="stable")]
+    folds, model = _Folds(sizes, times), "+".join(sorted({part[0].model for part in parts}))
+    rank = np.searchsorted(folds.distinct, sizes)
+    values = np.bincount(rank, values) / np.bincount(rank)
+    errors = {model: folds.error(unseen)}
+    return _curve(key, folds, values, unseen, model, "settings", errors)
+
+
+def _smooth(folds: _Folds) -> Learner:
+    """Few sizes cannot single out one stiffness, so all that do nearly as well are averaged."""
+    options = [partial(piecewise, stiffness=stiffness) for stiffness in _STIFFNESSES]
+    errors = [folds.error(folds.unseen(option)[0]) for option in options]
+    good = [o for o, e in zip(options, errors, strict=True) if e <= min(errors) * _NEARLY_AS_GOOD]
+    known: dict[bytes, Array] = {}  # The hybrid asks again for each of its settings.
+
+    def learner(sizes: Array, times: Array, at: Array) -> Array:
+        if (rows := sizes.tobytes()) not in known:
+            known[rows] = np.mean([one(sizes, times, folds.distinct) for one in good], axis=0)
+        return np.interp(at, folds.distinct, known[rows])
+
+    return learner
+
+
+def _hybrid(smooth: Learner, config: Config, sizes: Array, times: Array, at: Array) -> Array:
+    left = np.log(times / smooth(sizes, times, sizes))
+    return smooth(sizes, times, at) * np.exp(_trees.residual(sizes, left, at, config))
+
+
+def _curve(
+    key: Key,
+    folds: _Folds,
+    values: Array,
+    unseen: Array,
+    model: str,
+    chosen_by: str,
+    errors: dict[str, float],
+) -> Curve:
+    sizes, times, tested = folds.sizes, folds.times, ~np.isnan(unseen)
+    tail_us, tail_us_per_byte = tail(sizes, times)
+    return Curve(
+        key=key,
+        model=model,
+        chosen_by=chosen_by,
+        rows=len(sizes),
+        errors=errors,
+        sizes=folds.distinct.tolist(),
+        times=[float(f"{value:.7g}") for value in np.maximum(values, times.min())],
+        band=_intervals.band(sizes[tested], np.log(times / unseen)[tested]),
+        latency_us=latency(sizes, times),
+        tail_us=max(tail_us, 0.0),
+        tail_us_per_byte=tail_us_per_byte,
+        drift=_intervals.drift(sizes, times),
+    )

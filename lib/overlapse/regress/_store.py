@@ -1,0 +1,162 @@
+"""A model on disk: one JSON file, alone or in a regressor folder of estimate-train-time."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import pandas as pd
+
+from overlapse._errors import OverlapseError
+from overlapse._files import read_text, write_whole
+from overlapse.formats import _guide_settings
+from overlapse.formats._guide_settings import Settings, Table
+from overlapse.formats._guide_tables import COLUMNS, SHAPE_IS_A_SHARE
+from overlapse.formats._measurements import ELEMENT_BYTES
+from overlapse.regress._curve import Curve
+from overlapse.regress._samples import MODEL_FILE, Samples
+
+FORMAT = 1
+_KIND = "overlapse latency model"
+_MOST_BYTES = 2**28
+_PRECISIONS = ("fp16", "bf16", "fp32", "fp64")  # That a table's name can give.
+
+
+class _Header(msgspec.Struct):
+    kind: str
+    format: int
+
+
+class Stored(_Header):
+    curves: list[Curve]
+    notes: list[str]
+    tables: str = ""  # The digest of the tables that were beside it.
+
+
+class Origin(NamedTuple):
+    """What a model was fitted on, and the settings that each of those tables should have."""
+
+    samples: Samples
+    settings: Settings
+
+
+def digest(files: Iterable[Path], folders: bool = False) -> str:
+    """Of names and contents, and with `folders` of the folder's name, which may name the GPU."""
+    total = hashlib.sha256()
+    for path in files:
+        total.update(repr(path.resolve().parts[-2:] if folders else path.name).encode())
+        try:
+            total.update(hashlib.sha256(path.read_bytes()).digest())
+        except OSError as error:
+            raise OverlapseError(f"cannot read {path}: {error.strerror}") from None
+    return total.hexdigest()
+
+
+def tables_digest(folder: Path) -> str:
+    return digest(sorted(folder.glob("*.csv")))
+
+
+def read(path: Path) -> Stored:
+    text = read_text(path, _MOST_BYTES)
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+    except (msgspec.DecodeError, RecursionError) as error:
+        if _KIND in text[:100]:
+            raise OverlapseError(f"{path} is damaged ({error}); fit it again") from None
+        header = _Header("", 0)
+    if header.kind != _KIND:
+        raise OverlapseError(
+            f"{path} is no latency model; make one with: overlapse fit {path} --out MODEL"
+        )
+    if header.format != FORMAT:
+        raise OverlapseError(
+            f"{path} has format {header.format}, and this overlapse reads {FORMAT}; "
+            "upgrade overlapse, or fit it again"
+        )
+    try:
+        stored = msgspec.json.decode(text, type=Stored)
+    except msgspec.DecodeError as error:
+        raise OverlapseError(f"{path} is damaged ({error}); fit it again") from None
+    if not stored.curves or any(curve.key.ranks < 2 for curve in stored.curves):
+        raise OverlapseError(f"{path} is damaged (it has no sound curves); fit it again")
+    return stored
+
+
+def model_file(out: Path) -> Path:
+    return out if out.suffix.lower() == ".json" and not out.is_dir() else out / MODEL_FILE
+
+
+def check_free(out: Path, overwrite: bool) -> None:
+    """Raise what `write` would, as far as that is known before fitting."""
+    path = model_file(out)
+    if blocked := [folder for folder in path.parents if folder.exists() and not folder.is_dir()]:
+        raise OverlapseError(
+            f"{blocked[0]} is a file; name a folder, or a new file ending in .json"
+        )
+    if path.exists() and not overwrite:
+        raise _exists(path)
+    if path.exists() and _KIND not in read_text(path, _MOST_BYTES)[:100]:
+        raise OverlapseError(f"{path} is no latency model, so it is not replaced")
+
+
+def write(
+    out: Path, curves: list[Curve], notes: list[str], origin: Origin | None, overwrite: bool
+) -> None:
+    check_free(out, overwrite)
+    path = model_file(out)
+    files = _folder(out, origin, overwrite) if origin and path != out else {}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OverlapseError(f"cannot make the folder {path.parent}: {error.strerror}") from None
+    for file, text in files.items():
+        write_whole(file, text)
+    tables = "" if path == out else tables_digest(out)
+    write_whole(path, msgspec.json.encode(Stored(_KIND, FORMAT, curves, notes, tables)) + b"\n")
+
+
+def _exists(path: Path) -> OverlapseError:
+    return OverlapseError(f"{path} exists; choose another --out, or replace it with --force")
+
+
+def _folder(out: Path, origin: Origin, overwrite: bool) -> dict[Path, str]:
+    """The tables and settings to write. A table that was fitted is never written over."""
+    inputs = {path.resolve() for path in origin.samples.files}
+    tables = _tables(origin.samples.rows)
+    files = {}
+    for table, rows in tables.items():
+        path, text = out / table.file_name, rows.to_csv(index=False, lineterminator="\n")
+        if path.resolve() not in inputs:
+            if path.exists() and not overwrite and read_text(path, _MOST_BYTES) != text:
+                raise _exists(path)
+            files[path] = text
+    for gpu in dict.fromkeys(table.gpu for table in tables):
+        path = out / f"{gpu}.csv"
+        try:
+            earlier = _guide_settings.read(read_text(path), path) if path.exists() else {}
+        except OverlapseError as error:
+            raise OverlapseError(f"{path} is in the way: {error}") from None
+        new = {table: origin.settings[table] for table in tables if table.gpu == gpu}
+        if any(table not in earlier for table in new) and earlier and not overwrite:
+            raise OverlapseError(
+                f"{path} lacks settings for some tables; add them with --force, "
+                "or choose another --out"
+            )
+        rows_now = earlier | new if overwrite or not earlier else earlier
+        if {t: r[:2] for t, r in rows_now.items()} != {t: r[:2] for t, r in earlier.items()}:
+            files[path] = _guide_settings.text_of(rows_now)
+    return files
+
+
+def _tables(rows: pd.DataFrame) -> dict[Table, pd.DataFrame]:
+    tables: dict[Table, list[pd.DataFrame]] = {}
+    for key, own in rows[rows["dtype"].isin(_PRECISIONS)].groupby(list(Table._fields)):
+        table = Table._make(key)
+        shares = own["collective"].iloc[0] in SHAPE_IS_A_SHARE
+        unit = ELEMENT_BYTES[table.dtype] * (table.nodes * table.gpus_per_node if shares else 1)
+        own = own[own["size_bytes"] % unit == 0].sort_values("size_bytes", kind="stable")
+        columns = (own["size_bytes"] // unit, own["nodes"], own["gpus_per_node"], own["time_us"])
+        for name in (table, table.pooled) if len(own) else ():
+            tables.setdefault(name, []).append(pd.concat(columns, axis=1, keys=COLUMNS))
+    return {table: pd.concat(parts) for table, parts in tables.items()}
