@@ -11,7 +11,6 @@ keeps only the events of its collectives. Times are medians, and the tools take 
 import argparse
 import contextlib
 import gzip
-import json
 import os
 import re
 import statistics
@@ -19,7 +18,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +33,7 @@ analyser.build_df_summary_nccl_implicit_sync_cat().to_csv("summary.csv")
 calls.to_csv("collectives.csv")
 """
 COUNTERS = re.compile(r'("(?:ts|id|correlation|External id)": )([0-9]+)')
+INSPECTOR_COUNTERS = re.compile(r'("(?:coll_sn|dump_timestamp_us|\w+_ts)":)([0-9]+)')
 EVENT = re.compile(r"\n  \{\n.*?\n  \}", re.DOTALL)
 
 
@@ -78,20 +77,22 @@ def write_kineto(source: Path, paths: list[Path], size_bytes: float, dense: bool
 
 
 def write_inspector(source: Path, paths: list[Path], size_bytes: float) -> None:
-    """Repeat a log's collectives, with the sequence numbers running on."""
-    records = [json.loads(line) for line in read(source).splitlines() if "coll_perf" in line]
+    """Repeat a log's collectives as one group, with time and sequence numbers running on."""
+    text = "".join(line for line in read(source).splitlines(True) if "coll_perf" in line)
+    text = re.sub(r'"n_ranks":\d+', f'"n_ranks":{len(paths)}', text)
+    parts = INSPECTOR_COUNTERS.split(text)
+    keys, numbers = parts[1::3], [int(number) for number in parts[2::3]]
+    times = [n for key, n in zip(keys, numbers, strict=True) if key != '"coll_sn":']
+    counted = re.findall(r'"id":("\w+").*"coll":("\w+")', text)  # NCCL numbers each apart.
+    per_line = map(counted.count, counted)
+    period = max(times) - min(times) + 100_000
+    steps = [next(per_line) if key == '"coll_sn":' else period for key in keys]
+    bodies = []
+    for repeat in range(max(1, round(size_bytes / len(text)))):
+        parts[2::3] = [str(n + repeat * step) for n, step in zip(numbers, steps, strict=True)]
+        bodies.append("".join(parts))
     for rank, path in enumerate(paths):
-        counts: Counter[tuple[str, str]] = Counter()
-        with path.open("w") as file:
-            while file.tell() < size_bytes:
-                for record in records:
-                    key = record["header"]["id"], record["coll_perf"]["coll"]
-                    record["header"] |= {"rank": rank, "n_ranks": len(paths)}
-                    record["metadata"]["pid"] = 1000 + rank
-                    record["metadata"]["dump_timestamp_us"] += 1000
-                    record["coll_perf"]["coll_sn"] = counts[key]
-                    counts[key] += 1
-                    file.write(json.dumps(record, separators=(",", ":")) + "\n")
+        path.write_text(re.sub(r'"(rank|pid)":\d+', rf'"\1":{rank}', "".join(bodies)))
 
 
 def measure(command: list[str], scratch: Path, environment: dict[str, str]) -> Cost:

@@ -93,8 +93,7 @@ def read_example_profiler(path: Path, start: bytes, rest: Iterator[bytes]) -> Tr
     rows = [(kind, sequence, *_timing(clocks), math.nan) for kind, sequence, clocks in calls]
     if any(0 < sum(stop > 0 for _, stop in c) < len(c) for _, _, c in calls):
         notes.append(
-            "The example profiler wrote a stop clock for only some channels of a call. Such calls "
-            "are timed by those channels."
+            "Some calls have a stop clock for only some of their channels, and are timed by those."
         )
     return Trace(
         path=path, format="example", call_kinds=list(kinds), calls=np.array(rows, CALL), notes=notes

@@ -1,7 +1,10 @@
 """NCCL Inspector's logs, plain or verbose: a JSON object for each call, one to a line."""
 
+import itertools
 import math
 import re
+from array import array
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -82,30 +85,28 @@ _Key = tuple[_Header, _Metadata, str, int, int | None, str]
 
 
 def read_inspector(path: Path, blocks: Iterator[bytes]) -> Trace:
-    keys: dict[_Key, int] = {}
-    parts, faults = [], list[str]()
+    keys: dict[_Key, int] = defaultdict(itertools.count().__next__)
+    places, numbers, starts, times = array("q"), array("q"), array("d"), array("d")
+    faults: list[str] = []
     for records in _records(blocks, faults):
-        rows = []
-        for record in records:
-            if (call := record.coll_perf or record.p2p_perf) is None:
-                faults.append("it has neither coll_perf nor p2p_perf")
-                continue
-            key = (
-                record.header,
-                record.metadata,
-                call.name,
-                call.msg_size_bytes,
-                call.peer,
-                call.timing_source,
-            )
-            if (kind := keys.get(key)) is None:
-                kind = keys[key] = len(keys)
-            start_us = _start_us(call) if call.event_trace_ts else math.nan
-            rows.append((kind, call.sn, start_us, call.exec_time_us, math.nan))
-        parts.append(np.array(rows, CALL))
+        found = [call for record in records if (call := record.coll_perf or record.p2p_perf)]
+        if len(found) < len(records):
+            faults += ["it has neither coll_perf nor p2p_perf"] * (len(records) - len(found))
+            records = [record for record in records if record.coll_perf or record.p2p_perf]
+        places.fromlist(
+            [
+                keys[r.header, r.metadata, c.name, c.msg_size_bytes, c.peer, c.timing_source]
+                for r, c in zip(records, found, strict=True)
+            ]
+        )
+        numbers.fromlist([call.sn for call in found])
+        starts.fromlist([_start_us(call) if call.event_trace_ts else math.nan for call in found])
+        times.fromlist([call.exec_time_us for call in found])
     if not keys:
         raise Unreadable(f"has no whole Inspector record ({faults[0] if faults else 'empty'})")
-    calls = np.concatenate(parts)
+    calls = np.empty(len(places), CALL)
+    calls["kind"], calls["sequence"] = places, numbers
+    calls["start_us"], calls["time_us"], calls["launch_us"] = starts, times, math.nan
     notes = damage_note(path, len(faults), "record", faults[0] if faults else "")
     enqueue_only = np.array([key[-1] == "collective_cpu" for key in keys])[calls["kind"]]
     if enqueue_only.any():

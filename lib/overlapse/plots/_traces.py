@@ -172,7 +172,8 @@ def timeline(
             union = Union((start[inside] - first) / 1000, (end[inside] - first) / 1000)
             spans = list(zip(union.start, union.end - union.start, strict=True))
             named = label not in axes.get_legend_handles_labels()[1]
-            axes.broken_barh(spans, (top, 0.36), color=colours[label], lw=0, label=label * named)
+            look = {"color": colours[label], "lw": 0, "snap": False}  # Snapping hides short ones.
+            axes.broken_barh(spans, (top, 0.36), label=label * named, **look)
 
         for row, place in enumerate(shown.index):
             process = job.processes[place]

@@ -1,5 +1,6 @@
 """All ranks' GPU work on one clock, as a Chrome trace for Perfetto."""
 
+import heapq
 from collections.abc import Iterator
 from itertools import repeat
 from typing import Any
@@ -121,12 +122,9 @@ def _lanes(start_us: Times, time_us: Times) -> Places:
     end_us = start_us + time_us
     if (start_us[1:] >= end_us[:-1]).all():
         return np.zeros(len(start_us), np.int64)
-    busy_until: list[float] = []
+    busy: list[tuple[float, int]] = []  # Until when, and which track.
     lanes = []
     for start, end in zip(start_us.tolist(), end_us.tolist(), strict=True):
-        lane = 0
-        while lane < len(busy_until) and busy_until[lane] > start:
-            lane += 1
-        busy_until[lane : lane + 1] = [end]
-        lanes.append(lane)
+        lanes.append(heapq.heappop(busy)[1] if busy and busy[0][0] <= start else len(busy))
+        heapq.heappush(busy, (end, lanes[-1]))
     return np.array(lanes, np.int64)
