@@ -1,6 +1,8 @@
 """`trace`."""
 
 import argparse
+import atexit
+import gc
 import re
 import sys
 from typing import TextIO
@@ -21,6 +23,16 @@ def _show(text: str, stream: TextIO) -> None:
 
 
 def _trace(arguments: argparse.Namespace) -> int:
+    # Reading makes no cycles, and looking for them among pandas' objects takes a tenth of a run.
+    gc.disable()
+    try:
+        return _analyse(arguments)
+    finally:
+        atexit.register(gc.freeze)
+        gc.enable()
+
+
+def _analyse(arguments: argparse.Namespace) -> int:
     import logging
 
     from overlapse.formats._traces import PROGRESS

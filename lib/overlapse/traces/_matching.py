@@ -40,9 +40,12 @@ def match(job: Job) -> Matches:
         )
     starts = job.calls["start_us"] + matcher.offsets_us[job.process_of]
     order = np.argsort(starts, kind="stable")
+    ids, first = matcher.ids[order], np.empty(len(order), np.int64)
+    first[ids[::-1]] = order[::-1]
+    ids = ids[first[ids] == order]  # Each once, at its earliest call.
     numbers = np.empty(len(order), np.int64)
-    numbers[order] = pd.factorize(matcher.ids[order])[0]
-    return Matches(numbers, matcher.offsets_us, matcher.notes)
+    numbers[ids] = np.arange(len(ids))
+    return Matches(numbers[matcher.ids], matcher.offsets_us, matcher.notes)
 
 
 def _signature(kind: CallKind) -> Hashable:
@@ -76,11 +79,13 @@ class _Matcher:
         # NCCL counts for each collective apart. PyTorch counts them together, which does no harm.
         lanes = codes((k.group, k.members, k.collective) for k in job.kinds)
         lane = lanes[job.calls["kind"][places]]
-        keys = pd.factorize(pd.factorize(sequence)[0] * len(job.kinds) + lane)[0]
+        if sequence.max() >= 2**32:
+            sequence = pd.factorize(sequence)[0]
+        keys = pd.factorize(sequence * len(job.kinds) + lane)[0]
         own = pd.Series(keys * len(job.processes) + job.process_of[places])
-        if (repeated := own.duplicated()).any():
+        if repeats := np.count_nonzero(np.diff(np.sort(own)) == 0):
             self.notes.append(
-                f"{repeated.sum():,} calls repeat a sequence number of their rank, as when files "
+                f"{repeats:,} calls repeat a sequence number of their rank, as when files "
                 "of several runs are mixed. The repeats are matched in order."
             )
             repeat = own.groupby(own).cumcount().to_numpy()

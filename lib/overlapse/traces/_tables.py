@@ -74,7 +74,7 @@ class Tables:
         return reduced
 
     def of_kind(self, column: str, calls: Any = slice(None)) -> NDArray[Any]:
-        return np.asarray(self.job.kind_table[column]).take(self.job.calls["kind"][calls])
+        return np.asarray(self.job.kind_table[column].to_numpy()[self.job.calls["kind"][calls]])
 
     def _is(self, *collectives: str) -> NDArray[np.bool_]:
         marks = np.array([kind.collective in collectives for kind in self.job.kinds], bool)
