@@ -83,7 +83,8 @@ class Curve(msgspec.Struct, frozen=True, kw_only=True):
         # and sizes that never entered it say only that the latency is below their time.
         high[over] = np.maximum(high[over], most * sizes[over] / last)
         high[under] = least * np.exp(above[under])
-        low[under] = np.minimum(low[under], np.maximum(least * sizes[under] / first, 1.0))
+        if self.latency_us < least / 2:
+            low[under] = np.minimum(low[under], np.maximum(least * sizes[under] / first, 1.0))
         return Estimate(times, low, high)
 
 

@@ -6,20 +6,19 @@ from overlapse.regress._curve import Array, Band
 from overlapse.regress._piecewise import tail
 
 LEVEL = 0.9
-_ROWS_A_WINDOW = 120
+_SIZES_A_WINDOW = 120
+_NEIGHBOURS = 1.5
+_POOLED = 0.1
 _LEAST_WIDTH = 1e-3
 _LEAST_DRIFT = 0.03
 
 
 def band(sizes: Array, log_errors: Array) -> Band:
     """Conformal bounds in windows along the sizes, since small messages are the noisier."""
-    count = len(sizes)
-    if count < _ROWS_A_WINDOW / 3:  # Too few to tell the two sides apart.
-        width = _quantile(np.abs(log_errors), LEVEL)
-        # Of n errors, the largest bounds only n / (n + 1) of those to come.
-        width *= max(1.0, LEVEL / (1 - LEVEL) / count) ** 0.5
-        return Band([float(sizes[0])], [width], [width])
-    windows = np.array_split(np.arange(count), max(1, count // _ROWS_A_WINDOW))
+    count = len(np.unique(sizes))
+    if count < _SIZES_A_WINDOW / 2:
+        return _sparse_band(sizes, np.abs(log_errors))
+    windows = np.array_split(np.arange(len(sizes)), max(1, count // _SIZES_A_WINDOW))
     by_size = {float(np.median(sizes[rows])): log_errors[rows] for rows in windows}
     side = (1 + LEVEL) / 2
     return Band(
@@ -27,6 +26,24 @@ def band(sizes: Array, log_errors: Array) -> Band:
         [_quantile(-errors, side) for errors in by_size.values()],
         [_quantile(errors, side) for errors in by_size.values()],
     )
+
+
+def _sparse_band(sizes: Array, errors: Array) -> Band:
+    """Too few errors for windows, or to tell the sides apart: one quantile scales a local mean."""
+    distinct, rank = np.unique(sizes, return_inverse=True)
+    count, means = len(distinct), np.bincount(rank, errors) / np.bincount(rank)
+    near = np.exp(-0.5 * (np.subtract.outer(*[np.arange(count)] * 2) / _NEIGHBOURS) ** 2)
+
+    def local(weights: Array) -> Array:
+        total = weights @ means + _POOLED * means.mean()
+        return np.asarray(np.maximum(total / (weights.sum(axis=1) + _POOLED), _LEAST_WIDTH))
+
+    # Each error was made across twice the usual gap, which is margin enough for the quantile.
+    multiple = float(np.quantile(errors / local(near - np.eye(count))[rank], LEVEL))
+    # Of n errors, even the largest bounds only n / (n + 1) of those to come.
+    multiple *= max(1.0, LEVEL / (1 - LEVEL) / count) ** 0.5
+    widths = np.maximum(multiple * local(near), _LEAST_WIDTH).tolist()
+    return Band(distinct.tolist(), widths, widths)
 
 
 def drift(sizes: Array, times: Array) -> float:

@@ -65,7 +65,7 @@ class LatencyModel:
 
     @property
     def curves(self) -> pd.DataFrame:
-        """A row for each curve: its range, its model, and the candidates' errors on unseen sizes."""
+        """A row for each curve: its range, its model, and the candidates' unseen errors."""
         return pd.DataFrame(
             curve.key._asdict()
             | {"rows": curve.rows, "min_bytes": int(curve.sizes[0])}
@@ -191,11 +191,15 @@ def _to_measure(key: Key, sizes: Array | None = None) -> str:
 def _sizes(asked: Any) -> Array:
     if isinstance(asked, Iterable) and not isinstance(asked, str | np.ndarray | pd.Series):
         asked = list(asked)
-    given = np.atleast_1d(asked)
+    try:
+        given = np.atleast_1d(asked)
+    except ValueError:  # Lists of unequal length.
+        given = np.empty((0, 0))
     if given.ndim > 1:
         raise OverlapseError("sizes must be one number or a flat list of them")
     if given.dtype.kind not in "iuf":
-        given = np.array([parse_size(size) for size in given.tolist()], dtype=object)
+        exact = [size if type(size) is int else parse_size(size) for size in given.tolist()]
+        given = np.array(exact, dtype=object)
     sizes = given.astype(float)
     if (wrong := ~((sizes >= 1) & (sizes < _MOST_BYTES) & (sizes == np.floor(sizes)))).any():
         raise OverlapseError(

@@ -12,7 +12,9 @@ from overlapse.regress._curve import Array
 _MOST_KNOTS = 64
 _ROUNDS = 25
 _SMALL = 2e-3  # A relative error below this is squared, which keeps the weights finite.
-_END_SPAN = 4  # An end of a curve is its last two octaves.
+_END_OCTAVES = (1, 2, 4)
+_START_SPAN = 4
+_LAST_SPAN = 1.5
 _MOST_PAIRED = 200
 _LEAST_LATENCY_US = 1.0
 
@@ -27,6 +29,7 @@ def piecewise(sizes: Array, times: Array, at: Array, stiffness: float) -> Array:
     count = len(knots)
     window = max(3, len(sizes) // count) | 1
     typical = median_filter(times, window, mode="nearest")
+    typical[0] = typical[:2].min()  # A sweep's first size often pays for the warm-up.
     unit = np.interp(knots, sizes, typical)  # Solving for multiples of it keeps all terms near 1.
     left = np.minimum(np.searchsorted(knots, sizes, side="right"), count - 1) - 1
     share = (sizes - knots[left]) / np.diff(knots)[left]
@@ -46,8 +49,16 @@ def piecewise(sizes: Array, times: Array, at: Array, stiffness: float) -> Array:
         price = stiffness / np.hypot(bends @ values, small)
         system = np.diag(own) + np.diag(beside, 1) + np.diag(beside, -1) + bends.T * price @ bends
         values = np.linalg.solve(system, pull)
-    logs = np.log(np.maximum(values * unit, times.min()))
-    return np.interp(at, knots, np.exp(isotonic_regression(logs).x))
+    logs = _rising(np.log(np.maximum(values * unit, times.min())))
+    return np.asarray(np.interp(at, knots, np.exp(logs)))
+
+
+def _rising(values: Array) -> Array:
+    """The nearest values that never fall. By absolute error, or one slow row would lift many."""
+    fitted: Array = isotonic_regression(values).x
+    for _ in range(_ROUNDS if np.ptp(fitted - values) > 10 * _SMALL else 0):
+        fitted = isotonic_regression(values, weights=1 / np.hypot(fitted - values, _SMALL)).x
+    return fitted
 
 
 def _knots(sizes: Array) -> Array:
@@ -64,20 +75,24 @@ def _knots(sizes: Array) -> Array:
 
 def tail(sizes: Array, times: Array) -> tuple[float, float]:
     """The latency, and microseconds a byte, with which a curve goes on above its largest size."""
-    distinct = np.unique(sizes)
-    end = sizes >= min(sizes[-1] / _END_SPAN, distinct[-3:][0])
-    last = sizes >= min(sizes[-1] / 2, distinct[-1])
+    distinct, last = np.unique(sizes), sizes >= sizes[-1] / _LAST_SPAN
     size = float(np.median(sizes[last]))
-    slope = _slope(sizes[end], times[end])
-    time = float(np.median(times[last] + slope * (size - sizes[last])))
-    time = max(time, float(times[last].min()))
-    slope = min(slope, time / size)  # A steeper line would have a negative latency.
-    return time - slope * size, slope
+    # Bandwidth levels off, so of short and long views the steepest is the likelier to hold.
+    ends = [sizes >= min(sizes[-1] / 2**n, distinct[-n - 1 :][0]) for n in _END_OCTAVES]
+    slope = max(_slope(sizes[end], times[end]) for end in ends)
+    moved = times[last] + slope * (size - sizes[last])
+    time = max(float(np.median(moved)), float(times[last].min()))
+    start = max(time - slope * size, 0.0)
+    # Neighbouring sizes drift together, so a latency within their scatter is no evidence of one.
+    scatter = 3 * float(np.median(np.abs(moved - time)))
+    if scatter:
+        start *= start**2 / (start**2 + scatter**2)
+    return start, (time - start) / size
 
 
 def latency(sizes: Array, times: Array) -> float:
     """The time of an empty message, from the line through the smallest sizes."""
-    end = sizes <= max(sizes[0] * _END_SPAN, np.unique(sizes)[:3][-1])
+    end = sizes <= max(sizes[0] * _START_SPAN, np.unique(sizes)[:3][-1])
     slope = _slope(sizes[end], times[end])
     return max(float(np.median(times[end] - slope * sizes[end])), _LEAST_LATENCY_US)
 

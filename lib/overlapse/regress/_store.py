@@ -138,7 +138,7 @@ def _folder(out: Path, origin: Origin, overwrite: bool) -> dict[Path, str]:
         except OverlapseError as error:
             raise OverlapseError(f"{path} is in the way: {error}") from None
         new = {table: origin.settings[table] for table in tables if table.gpu == gpu}
-        if any(table not in earlier for table in new) and earlier and not overwrite:
+        if earlier and not overwrite and any(t.nodes and t not in earlier for t in new):
             raise OverlapseError(
                 f"{path} lacks settings for some tables; add them with --force, "
                 "or choose another --out"

@@ -1,0 +1,218 @@
+"""Latency models: what they learn from made-up clusters with a known truth, and real ones."""
+
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from overlapse import LatencyModel, OverlapseError, fit_latency
+from overlapse.cli._main import main
+from overlapse.regress._piecewise import piecewise, tail
+
+ROOT = Path(__file__).parents[1]
+PUBLISHED = ROOT.parent / "shared/data/latency"
+SIZES = 2 ** np.arange(10, 29, 2)
+
+
+def true_us(sizes, nodes, gpus):
+    ranks, gb_s = nodes * gpus, 200 if nodes == 1 else 20
+    return 10 * np.log2(ranks) + np.asarray(sizes) * 2 * (ranks - 1) / ranks / gb_s / 1e3
+
+
+def rows(nodes=2, gpus=4, sizes=SIZES, **columns):
+    known = {"collective": "all_reduce", "gpu": "X100", "dtype": "fp16", "nodes": nodes}
+    known |= {"ranks": nodes * gpus, "size_bytes": sizes, "time_us": true_us(sizes, nodes, gpus)}
+    return pd.DataFrame(known | columns)
+
+
+def fitted(folder, *tables):
+    pd.concat(tables).to_csv(folder / "times.csv", index=False)
+    return fit_latency(folder / "times.csv")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    fitted(folder, rows(2, 4), rows(8, 4)).save(folder / "model.json")
+    return folder / "model.json"
+
+
+@pytest.fixture(scope="module")
+def model(saved):
+    return LatencyModel.load(saved)
+
+
+def test_a_line_is_recovered_inside_its_range_and_on_both_sides(model):
+    sizes = [8, 1024, 3_000_000, 2**28, 2**32]
+    table = model.predict("all_reduce", 2, 4, sizes)
+    assert list(table) == ["size_bytes", "time_us", "low_us", "high_us", "basis"]
+    assert table["time_us"].to_numpy() == pytest.approx(true_us(sizes, 2, 4), rel=0.005)
+    assert list(table["basis"] == "measured range") == [False, True, True, True, False]
+    width = table["high_us"] / table["low_us"]
+    assert width[4] > 1.05 * width[3]
+
+
+@pytest.mark.parametrize("nodes", [4, 32])
+def test_another_node_count_is_scaled_from_the_same_links(model, nodes):
+    table = model.predict("all_reduce", nodes, 4, SIZES)
+    assert table["time_us"].to_numpy() == pytest.approx(true_us(SIZES, nodes, 4), rel=0.01)
+    assert set(table["basis"]) == {"another topology"}
+
+
+def test_other_gpus_per_node_are_less_sure_than_other_node_counts(model):
+    near, far = (model.predict("all_reduce", *at, "1G").iloc[0] for at in ((4, 4), (2, 8)))
+    assert far["high_us"] / far["low_us"] > 2 * near["high_us"] / near["low_us"]
+
+
+@given(st.integers(2, 4096), st.integers(1, 16), st.lists(st.integers(1, 2**50), min_size=1))
+def test_answers_are_ordered_and_never_fall_with_size(model, nodes, gpus, sizes):
+    table = model.predict("all_reduce", nodes, gpus, sorted(sizes))
+    assert (table["low_us"] > 0).all() and np.isfinite(table["high_us"]).all()
+    assert (table["low_us"] <= table["time_us"]).all()
+    assert (table["time_us"] <= table["high_us"]).all()
+    assert (table["time_us"].pct_change().dropna() > -1e-3).all()
+
+
+@settings(max_examples=50)
+@given(st.lists(st.tuples(st.integers(1, 2**40), st.floats(0.1, 1e8)), min_size=4, max_size=90))
+def test_the_piecewise_model_never_falls_whatever_the_rows(pairs):
+    sizes, times = np.array(sorted([*pairs, (2**41, 5.0)]), float).T
+    for stiffness in (0.003, 10):
+        values = piecewise(sizes, times, sizes, stiffness)
+        assert (values > 0).all() and (np.diff(values) >= -1e-9 * values[1:]).all()
+    assert min(tail(sizes, times)) >= 0
+
+
+def test_slow_rows_do_not_move_the_curve(tmp_path):
+    sizes = 2 ** np.arange(8, 30)
+    table = rows(sizes=sizes)
+    table.loc[[0, 6, 15], "time_us"] *= [500, 8, 3]
+    answer = fitted(tmp_path, table).predict("all_reduce", 2, 4, sizes)
+    assert answer["time_us"].to_numpy() == pytest.approx(true_us(sizes, 2, 4), rel=0.03)
+
+
+def test_dense_samples_reveal_a_faster_protocol_and_the_noise(tmp_path):
+    random = np.random.default_rng(0)
+
+    def measure(count):
+        sizes = random.integers(2**20, 2**26, count)
+        times = true_us(sizes, 2, 4) * np.where(sizes > 2**25, 0.5, 1)
+        return rows(sizes=sizes, time_us=times * random.lognormal(0, 0.02, count))
+
+    model, fresh = fitted(tmp_path, measure(500)), measure(3000)
+    assert model.curves["model"][0] != "piecewise"  # Which cannot fall.
+    answer = model.predict("all_reduce", 2, 4, fresh["size_bytes"])
+    assert (answer["time_us"] / fresh["time_us"] - 1).abs().mean() < 0.03
+    assert 0.85 < fresh["time_us"].between(answer["low_us"], answer["high_us"]).mean() < 0.95
+    far = model.predict("all_reduce", 2, 4, 2**28)["time_us"][0]
+    assert far == pytest.approx(true_us(2**28, 2, 4) / 2, rel=0.1)
+
+
+def test_sizes_that_show_no_bandwidth_leave_the_interval_open(tmp_path):
+    answer = fitted(tmp_path, rows(sizes=2 ** np.arange(3, 9), time_us=30.0)).predict(
+        "all_reduce", 2, 4, "1G"
+    )
+    assert answer["low_us"][0] < true_us(2**30, 2, 4) < answer["high_us"][0]
+
+
+def test_impossible_rows_and_other_conditions_are_left_out_and_named(tmp_path):
+    table = rows(setting="default")
+    table.loc[9, "time_us"] = 50
+    forced = rows(setting="Tree/LL", time_us=9e5)
+    with pytest.warns(UserWarning) as caught:
+        model = fitted(tmp_path, table, forced, rows(1, 1, time_us=5), rows(4, 4, SIZES[:2]))
+    said = "\n".join(str(warning.message) for warning in caught)
+    for cause in ("over 1000 GB/s", "one rank", "needs 4 sizes", "setting, default is fitted"):
+        assert cause in said
+    assert list(model.flagged.query("nodes == 2")["size_bytes"]) == [2**28]
+    answer = model.predict("all_reduce", 2, 4, 2**28)
+    assert answer["time_us"][0] == pytest.approx(true_us(2**28, 2, 4), rel=0.01)
+
+
+def test_a_run_at_each_rank_count_is_one_machine_and_precisions_stay_apart(tmp_path):
+    model = fitted(
+        tmp_path,
+        rows(2, 4, hardware="8 x NVIDIA X100, NCCL 2.30.7"),
+        rows(4, 4, hardware="16 x NVIDIA X100, NCCL 2.30.7", dtype="fp32"),
+    )
+    assert set(model.curves["gpu"]) == {"NVIDIAX100"}
+    assert "fp32" in model.predict("all_reduce", 4, 4, 1024).attrs["from"][0]
+    with pytest.raises(OverlapseError, match="fp16, fp32; say which with --dtype"):
+        model.predict("all_reduce", 8, 4, 1024)
+    chosen = model.predict("all_reduce", 8, 4, 1024, dtype="half", gpu="NVIDIA X100")
+    assert "fp16" in chosen.attrs["from"][0]
+
+
+ASK = "--collective all_reduce --nodes 2 --gpus-per-node 4 --bytes 1M"
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--nodes 1", "Measure all_reduce on 1 node with 4 GPUs per node"),
+        ("--collective all_gather", "Measure all_gather on 2 nodes"),
+        ("--collective sum", "is no collective"),
+        ("--nodes 0", "nodes must be a whole number"),
+        ("--nodes 1 --gpus-per-node 1", "communicates nothing"),
+        ("--bytes 0", "whole number of bytes"),
+        ("--bytes 4MB", "1000s or 1024s"),
+        ("--bytes 99999999999999999999T", "whole number of bytes"),
+        ("--dtype fp32", "choose from fp16"),
+        ("--gpu B200", "choose from X100"),
+    ],
+)
+def test_a_question_with_no_answer_is_refused(saved, capsys, more, message):
+    assert main(["predict", str(saved), *ASK.split(), *more.split()]) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out
+
+
+@pytest.mark.parametrize("sizes", [[1.5], [float("nan")], [-1], [[1, 2]], [[1], 2], [None], True])
+def test_bad_sizes_are_refused(model, sizes):
+    with pytest.raises(OverlapseError, match="size"):
+        model.predict("all_reduce", 2, 4, sizes)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda stored: stored.update(format=2), "has format 2"),
+        (lambda stored: stored.pop("kind"), "is no latency model"),
+        (lambda stored: stored["curves"].clear(), "damaged"),
+        (lambda stored: stored["curves"][0]["times"].pop(), "unequal length"),
+        (lambda stored: stored["curves"][0]["sizes"].reverse(), "do not rise"),
+        (lambda stored: stored["curves"][0].update(latency_us=-1), "damaged"),
+    ],
+)
+def test_a_damaged_or_newer_model_is_refused(saved, tmp_path, change, message):
+    change(stored := json.loads(saved.read_text()))
+    (tmp_path / "model.json").write_text(json.dumps(stored))
+    with pytest.raises(OverlapseError, match=message):
+        LatencyModel.load(tmp_path / "model.json")
+
+
+def test_predict_prints_only_csv_and_loads_nothing_heavy(saved, model):
+    script = "import sys; from overlapse.cli._main import main; main(sys.argv[1:]); "
+    script += "print(*sys.modules, file=sys.stderr)"
+    command = [sys.executable, "-c", script, "predict", saved, *ASK.split(), "8G", "--csv"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    expected = model.predict("all_reduce", 2, 4, ["1M", "8G"])
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(done.stdout)), expected)
+    assert not {"torch", "matplotlib", "sklearn", "xgboost"} & set(done.stderr.split())
+
+
+@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published tables in ../shared/data")
+def test_two_published_node_counts_predict_a_third():
+    stem = "NVIDIAA100-SXM4-80GB_allgather_large_fp16"
+    folder = PUBLISHED / "estimate-train-time/regressors/Perlmutter/nccl"
+    truth = pd.read_csv(folder / f"{stem}_8_1.csv")
+    model = fit_latency([folder / f"{stem}_2_1.csv", folder / f"{stem}_4_1.csv"])
+    answer = model.predict("all_gather", 8, 1, truth["shape"] * 2 * 8)
+    assert (answer["time_us"] / truth["dur(us)"] - 1).abs().mean() < 0.05

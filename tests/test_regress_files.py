@@ -1,0 +1,184 @@
+"""Regressor folders, their settings and vidur's tables: what is read, written and left alone."""
+
+import ast
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.ensemble import RandomForestRegressor
+from xgboost import XGBRegressor
+
+from overlapse import LatencyModel, OverlapseError, fit_latency
+from overlapse.cli._main import main
+from overlapse.formats import _guide_settings, _vidur
+from overlapse.formats._guide_settings import Regressor, Table
+
+SHAPES = np.arange(1, 7) * 2**20
+TIMES = 20 + SHAPES / 1024
+SETTINGS = "Function,Precision,Nodes,GPUsPerNode,Best_model,Best_config\n"
+VIDUR = (
+    ",time_stats.all_reduce.mean,time_stats.all_reduce.median,num_workers,size,collective,"
+    "devices_per_node\n"
+)
+
+
+def write_table(folder, name="X100_allgather_large_fp16_2_4.csv", times=TIMES):
+    table = pd.DataFrame({"shape": SHAPES, "nodes": 2, "GPUsPerNode": 4, "dur(us)": times})
+    table.to_csv(folder / name, index=False)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def times_of(model):
+    return model.predict("all_gather", 2, 4, SHAPES * 2 * 8)["time_us"].to_numpy()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := tmp_path / "nccl").mkdir()
+    write_table(folder)
+    return folder
+
+
+def test_the_saved_folder_is_in_the_guides_layout(folder, tmp_path):
+    write_table(folder, "X100_allgather_large_fp16.csv", TIMES * 1.001)
+    (folder / "X100_allgather_large_fp16_2_4.pkl").write_bytes(b"never opened")
+    out = tmp_path / "model"
+    assert main(["fit", str(folder), "--out", str(out)]) == 0
+    name = "X100_allgather_large_fp16_2_4.csv"
+    pd.testing.assert_frame_equal(table := pd.read_csv(out / name), pd.read_csv(folder / name))
+    settings = pd.read_csv(out / "X100.csv")
+    assert list(settings["Nodes"]) == [2, 0] and set(settings["Function"]) == {"allgather_large"}
+    kind = {"xgboost": XGBRegressor, "rforest": RandomForestRegressor}[settings["Best_model"][0]]
+    trees = kind(**ast.literal_eval(settings["Best_config"][0]), n_jobs=1)
+    assert trees.fit(table[["shape"]], TIMES).score(table[["shape"]], TIMES) > 0.8
+    assert times_of(LatencyModel.load(out)) == pytest.approx(TIMES, rel=1e-3)
+    # Its own unedited settings do not tie the next fit to trees.
+    assert list(fit_latency(out).curves["model"]) == ["piecewise"]
+    write_table(out, times=TIMES * 2)
+    with pytest.warns(UserWarning, match="have changed"):
+        LatencyModel.load(out)
+
+
+def test_settings_are_honoured_but_never_beyond_the_range(folder):
+    config = {"n_estimators": 3, "max_depth": 1}
+    (folder / "X100.csv").write_text(f'{SETTINGS}allgather_large,fp16,2,4,xgboost,"{config}"\n')
+    model = fit_latency(folder)
+    expected = XGBRegressor(**config, n_jobs=1).fit(SHAPES[:, None], TIMES).predict(SHAPES[:, None])
+    assert times_of(model) == pytest.approx(expected, rel=1e-5)
+    far = model.predict("all_gather", 2, 4, 2**25 * 16)["time_us"][0]
+    assert far == pytest.approx(20 + 2**15, rel=0.01)
+    assert times_of(fit_latency(folder, search=True)) == pytest.approx(TIMES, rel=1e-3)
+
+
+def test_nothing_is_overwritten_unasked(folder, capsys):
+    (folder / "X100.csv").write_text(
+        f"{SETTINGS}allgather_large,fp16,2,4,rforest,{{'n_estimators': 5}}\n"
+    )
+    before, command = contents(folder), ["fit", str(folder), "--out", str(folder)]
+    assert main(command) == 0
+    assert before.items() < (after := contents(folder)).items()
+    assert main(command) == 2 and "--force" in capsys.readouterr().err
+    assert contents(folder) == after
+    assert main([*command, "--force"]) == 0
+    (mine := folder / "mine.json").write_text("{}")
+    assert main([*command[:3], str(mine), "--force"]) == 2 and mine.read_text() == "{}"
+    assert main([*command[:3], str(folder / "X100.csv")]) == 2
+
+
+def test_a_folder_is_fitted_on_first_use_and_again_when_it_changes(folder):
+    before, said = contents(folder), []
+    assert times_of(LatencyModel.load(folder, progress=said.append)) == pytest.approx(TIMES, 1e-3)
+    assert said and contents(folder) == before
+    said.clear()
+    assert times_of(LatencyModel.load(folder, progress=said.append)) == pytest.approx(TIMES, 1e-3)
+    assert not said
+    write_table(folder, times=2 * TIMES)
+    assert times_of(LatencyModel.load(folder)) == pytest.approx(2 * TIMES, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "message"),
+    [
+        ("xgboost", "open('ran', 'w')", "must be plain values"),
+        ("xgboost", "{'max_depth': open('ran', 'w')}", "must be plain values"),
+        ("xgboost", "{'depth': 3}", "'depth' is no setting of xgboost"),
+        ("xgboost", "{'max_depth': 'deep'}", "Best_config is refused"),
+        ("rforest", "{'max_depth': -1}", "Best_config is refused"),
+        ("rforest", "{'n_estimators': 1000000}", "n_estimators must be"),
+        ("svm", "{}", "xgboost or rforest"),
+    ],
+)
+def test_bad_settings_are_named_and_never_run(folder, monkeypatch, model, config, message):
+    monkeypatch.chdir(folder)
+    (folder / "X100.csv").write_text(f'{SETTINGS}allgather_large,fp16,2,4,{model},"{config}"\n')
+    with pytest.raises(OverlapseError, match=rf"X100.csv. line 2.*{message}"):
+        fit_latency(folder)
+    assert not (folder / "ran").exists()
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(["max_depth", "max_features", "ccp_alpha", "bootstrap"]),
+        st.none() | st.booleans() | st.integers(0, 99) | st.floats(0, 1) | st.just("sqrt"),
+        min_size=2,
+    ),
+    st.booleans(),
+)
+def test_settings_read_back_the_same(config, binding):
+    table = Table("X100", "p2p", "bf16", 2, 1)
+    text = _guide_settings.text_of({table: Regressor("rforest", config, 0.25, "", binding)})
+    found = _guide_settings.read(text, Path("X100.csv"))[table]
+    assert found._replace(origin="") == ("rforest", config, 0.25, "", binding)
+    assert _guide_settings.read(text.replace("{", "{'n_estimators': 7, "), Path())[table].binding
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"max_depth": null, "ccp_alpha": 0.5}', "{'max_depth': None, 'ccp_alpha': np.float64(0.5)}"],
+)
+def test_settings_as_other_programs_print_them(text):
+    row = f"{SETTINGS.replace(',', ';')}allreduce;fp16;1;2;rforest;{text}\n"
+    found = _guide_settings.read(row, Path("A1.5.csv"))
+    assert found[Table("A1.5", "allreduce", "fp16", 1, 2)].config == {
+        "max_depth": None,
+        "ccp_alpha": 0.5,
+    }
+
+
+def test_vidurs_tables_are_in_bytes_and_milliseconds(tmp_path):
+    (folder := tmp_path / "a40_box").mkdir()
+    lines = [f"{i},9,{i / 4},8,{i * 2**20},all_reduce,4\n" for i in range(1, 6)]
+    (folder / "all_reduce.csv").write_text(VIDUR + "".join(lines))
+    answer = fit_latency(tmp_path).predict("all_reduce", 2, 4, "3M", gpu="a40_box")
+    assert (
+        answer["time_us"][0] == pytest.approx(750, 1e-3) and answer["basis"][0] == "measured range"
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("0,1,1,8,2048,all_reduce,3", "does not divide"),
+        ("0,1,1,8,2048,send_recv,4", "no column time_stats.send_recv.median"),
+        ("0,1,1,8,2048,all_gather,4", "only all_reduce and send_recv"),
+        ("0,1,fast,8,2048,all_reduce,4", "must be a number"),
+    ],
+)
+def test_a_bad_row_of_vidur_is_named(row, message):
+    with pytest.raises(OverlapseError, match=f"line 2.*{message}"):
+        _vidur.read(f"{VIDUR}{row}\n", "box")
+
+
+def test_files_with_nothing_to_fit_are_explained(tmp_path, capsys):
+    (tmp_path / "notes.txt").write_text("hello")
+    write_table(tmp_path, times=0.2)
+    assert main(["fit", str(tmp_path), "--out", str(tmp_path / "model")]) == 2
+    said = capsys.readouterr().err
+    assert "notes.txt holds no result" in said and "impossible" in said
+    assert not (tmp_path / "model").exists()
