@@ -25,6 +25,8 @@ for step in range(steps):
     for _ in range(4):
         dist.all_reduce(data, dist.ReduceOp.AVG)
     optimizer.step()
+    if mode == "workers" and step == 20:  # They are forked, and must leave CUDA alone.
+        assert len(list(torch.utils.data.DataLoader(range(4), num_workers=2))) == 4
     if mode == "graph" and step == 20:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             data.mul_(1)

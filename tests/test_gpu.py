@@ -81,6 +81,11 @@ def test_a_whole_search_never_waits_for_the_device():
     assert "settled" in set(TunedJob("run").table("samples")["stage"])
 
 
+def test_workers_can_be_forked_during_a_search():
+    attached(["tune", "--out=run"], torchrun(HERE / "nccl_job.py", "workers", 60))
+    assert TunedJob("run").table("samples")["steps"].sum() > 40
+
+
 @pytest.mark.parametrize(
     ("mode", "why"), [("graph", "CUDA graphs"), ("non-blocking", "non-blocking")]
 )

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import hashlib
 import os
 import platform
@@ -31,6 +32,7 @@ from overlapse.online._watcher import Watcher
 from overlapse.tuner._binding import Plugin, show_to_nccl
 from overlapse.tuner._build import source_digest
 
+_inherited: list[Watcher] = []
 _TUNED_BY = "_OVERLAPSE_RANK_PID"
 _NOT_REPEATABLE = (
     "The script asks for deterministic algorithms, but tuning changes the order of sums by the "
@@ -67,6 +69,14 @@ def leave() -> None:
     watcher, _marks.watcher = _marks.watcher, None
     if watcher:
         watcher.close()
+
+
+def _leave_in_child() -> None:
+    """A forked worker must not free the parent's CUDA events: any CUDA call would abort it."""
+    if _marks.watcher:
+        _inherited.append(_marks.watcher)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_inherited))  # Not even when Python exits.
+    leave()
 
 
 def _join(options: Options, is_helper: bool) -> None:
@@ -118,7 +128,7 @@ def _join(options: Options, is_helper: bool) -> None:
         director.incumbent = journal.start  # The other ranks hear of it at the first meeting.
     _marks.watcher = Watcher(session, plugin, first_step)
     atexit.register(leave)
-    os.register_at_fork(after_in_child=leave)
+    os.register_at_fork(after_in_child=_leave_in_child)
 
 
 def _tell_effect(plugin: Plugin, pid: int) -> None:
