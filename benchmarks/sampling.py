@@ -48,6 +48,7 @@ def against_nccl_tests(build: Path, library: str | None, folder: Path) -> None:
     baseline.measure()
     cell = ["collective", "size_bytes"]
     table = baseline.table("summary").query("setting == 'default'").set_index(cell)[["time_us"]]
+    print(table.round(3).to_string(), flush=True)
     for name, graphs in (("plain", False), ("graphs", True)):
         theirs = nccl_tests(build, machine, folder, graphs).set_index(cell)["time_us"]
         table[f"{name}_us"], table[f"over_{name}"] = theirs, table["time_us"] / theirs
@@ -65,7 +66,10 @@ def timers(library: str | None, folder: Path) -> None:
         began = time.monotonic()
         rows = sample_latency(config, timer=timer, out=folder / timer, nccl_library=library)
         (log,) = (folder / timer).glob("sampling_log/*.txt")
-        seconds[timer] = float(re.findall(r"Speed: ([\d.]+)s", log.read_text())[-1])
+        lines = re.findall(r"Progress: (\d+)/.*Speed: ([\d.]+)s", log.read_text())
+        # The first size pays for the profiler's start-up, so it is left out.
+        (done, spent), *_, (total, in_all) = [(int(n), int(n) * float(each)) for n, each in lines]
+        seconds[timer] = (in_all - spent) / (total - done)
         print(
             f"{timer}: {len(rows)} sizes in {time.monotonic() - began:.1f} s with start-up, "
             f"{seconds[timer] * 1e3:.1f} ms a size without"
@@ -78,6 +82,8 @@ def main() -> None:
     parser.add_argument("--nccl-tests", type=Path, metavar="BUILD_FOLDER")
     parser.add_argument("--nccl-library", metavar="FILE")
     options = parser.parse_args()
+    if detect(nccl_library=options.nccl_library).sharing == "sockets":
+        parser.error("on one GPU this needs NCCL 2.30 or later: name it with --nccl-library")
     with tempfile.TemporaryDirectory() as folder:
         if options.nccl_tests:
             against_nccl_tests(options.nccl_tests, options.nccl_library, Path(folder))

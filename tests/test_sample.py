@@ -74,7 +74,10 @@ def test_parts_under_torchrun_and_alone_merge_into_one_table():
     rows = sample_latency("small.yml", precision="fp32", parts=2, part=2, timer="profiler")
     assert list(rows["shape"]) == [101, 301, 501, 701, 901]
     assert list(rows["size_bytes"]) == [shape * 2 * 4 for shape in rows["shape"]]
-    own, pooled = merge_samples()
+    with pytest.raises(OverlapseError, match="holds samples with timer profiler, not fast"):
+        sample_latency("small.yml", precision="fp32", parts=2, part=2)
+    with pytest.warns(match="differ in their timer: fast and profiler"):
+        own, pooled = merge_samples(partial=True)
     assert (own.name, pooled.name) == ("CPU-gloo_small_fp32_1_2.csv", "CPU-gloo_small_fp32.csv")
     assert shapes(own) == shapes(pooled) == list(range(101, 1002, 100))
     read = read_benchmarks(own, collective="all_gather").set_index("size_bytes")["time_us"]

@@ -41,6 +41,20 @@ def test_labelled_files_become_settings_in_an_executed_notebook(tmp_path):
     assert "gradient buckets of 8 MiB or more" in " ".join(redrawn.findings())
 
 
+def test_parameters_select_rows_and_what_is_left_out_or_changed_is_told(tmp_path):
+    files = [f"auto={table_file(tmp_path / f'{n}.csv', math.sqrt, n)}" for n in (1, 2)]
+    baseline = Baseline(files=files, max_size="1KiB", out=tmp_path)
+    samples = baseline.measure()
+    assert list(zip(samples["size_bytes"], samples["setting"], strict=True)) == [
+        (256, "default"),
+        (1024, "default"),
+    ]
+    assert "1.csv are left out: one rank" in " ".join(baseline.findings())
+    table_file(tmp_path / "2.csv", math.log)
+    with pytest.raises(OverlapseError, match="other contents in its files"):
+        Baseline(files=files, max_size="1KiB", out=tmp_path)
+
+
 def test_files_that_cannot_be_compared_are_refused(tmp_path):
     two, four = (table_file(tmp_path / f"{n}.csv", math.sqrt, n) for n in (2, 4))
     for phase, files, reason in [
@@ -56,7 +70,7 @@ def test_files_that_cannot_be_compared_are_refused(tmp_path):
 @published
 def test_one_rank_runs_are_never_shown_as_bandwidth(tmp_path):
     path = PUBLISHED / "phase1-baseline/a100-8gpu/results/baseline_auto.out"
-    with pytest.raises(OverlapseError, match="no sound row"), pytest.warns(match="left out"):
+    with pytest.raises(OverlapseError, match="no sound row"):
         Baseline(files=[str(path)], out=tmp_path)
 
 

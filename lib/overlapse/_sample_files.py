@@ -28,6 +28,11 @@ def device_name(machine: Machine) -> str:
     return f"{name}-shared" if machine.sharing else name
 
 
+def method_of(machine: Machine, collective: str, timer: str) -> dict[str, Any]:
+    """What all samples of one table must share."""
+    return {"hardware": machine.label, "collective": collective, "timer": timer}
+
+
 @dataclass(frozen=True, order=True)
 class Part:
     table: str  # GPU, kernel and precision.
@@ -75,21 +80,29 @@ class PartFiles:
                 pass  # Some cluster file systems have no locks.
             yield
 
+    def method(self) -> dict[str, Any]:
+        """The last attempt's hardware, collective and timer; empty for another tool's table."""
+        plans = [line for line in read_lines(self.details) if "format" in line]
+        if plans:
+            self._check_format(plans[-1])
+        return {
+            k: v for plan in plans[-1:] for k, v in plan.items() if k not in ("format", "shapes")
+        }
+
+    def check_method(self, method: dict[str, Any]) -> None:
+        was = self.method() if self._whole_lines() else {}
+        if changes := [
+            f"{k} {v}, not {method.get(k)}" for k, v in was.items() if v != method.get(k)
+        ]:
+            raise OverlapseError(
+                f"{self.table} holds samples with {'; '.join(changes)}. Choose another folder."
+            )
+
     def resume(self, method: dict[str, Any], shapes: Sequence[int]) -> set[int]:
         """Make the files whole again, note what is planned, and return the shapes that are done."""
         mend_last_line(self.details)
-        plans = [line for line in read_lines(self.details) if "format" in line]
+        self.check_method(method)
         lines = self._whole_lines()
-        if plans and lines:
-            self._check_format(plans[-1])
-            if changes := [
-                f"{k} {plans[-1].get(k)}, not {v}"
-                for k, v in method.items()
-                if plans[-1].get(k) != v
-            ]:
-                raise OverlapseError(
-                    f"{self.table} holds samples with {'; '.join(changes)}. Choose another folder."
-                )
         try:
             done = {int(float(line.partition(",")[0])) for line in lines}
         except (ValueError, OverflowError):

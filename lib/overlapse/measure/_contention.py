@@ -2,18 +2,21 @@
 
 import time
 from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from overlapse.measure import _telemetry
 from overlapse.measure._blocks import shuffled
 from overlapse.measure._neighbour import Neighbour
 from overlapse.measure._rank import Rank, Row
 from overlapse.measure._stress import Piece, Stress
 from overlapse.measure._sweep import Grid, Sweep
-from overlapse.measure._telemetry import Telemetry
 
 _QUIET_TIMINGS = 5  # The stress runs alone for so many timings' length, before and after the cells.
+_TELEMETRY_SECONDS = 1.6  # For each stress. NVML averages over up to a second.
 
 
 class _Condition(NamedTuple):
@@ -61,7 +64,6 @@ def contention(
             stresses[source] = maker(rank.device, kinds, matrix_size)
     rank.slowest([0])
     sweep = Sweep(rank, Grid(**grid))
-    telemetry = Telemetry(rank.device, rank.index == 0)
     conditions = [_Condition("idle", "", "")]
     conditions += [_Condition(level, k, s) for level in loads for k in kinds for s in sources]
     named = {" ".join(condition): condition for condition in conditions}
@@ -72,28 +74,43 @@ def contention(
         time.sleep(_QUIET_TIMINGS * grid["block_ms"] / 1e3)
         return Piece(start, time.monotonic())
 
-    def under(condition: _Condition, key: str) -> list[Row]:
-        stress, rows, windows = stresses.get(condition.stress_source), [], []
-        if stress:
+    @contextmanager
+    def stressed(condition: _Condition) -> Iterator[list[Piece]]:
+        """The pieces of work are filled in at the end."""
+        pieces: list[Piece] = []
+        if stress := stresses.get(condition.stress_source):
             stress.start(condition.stress_kind, loads[condition.stress])
         try:
-            with telemetry.recording() as readings:
-                alone = [quiet()]
-                for name in shuffled(list(sweep.cells), seed, key):
-                    calls = sweep.calls(name, " ".join(condition))
-                    time_us = sweep.sampler.time_us(sweep.cells[name], calls)
-                    end = time.monotonic()
-                    windows.append(Piece(end - time_us * calls / 1e6, end))
-                    rows.append(sweep.cells[name].row() | {"calls": calls, "time_us": time_us})
-                alone.append(quiet())
+            yield pieces
         finally:
-            pieces = stress.stop() if stress else []
+            pieces += stress.stop() if stress else []
+
+    def under(condition: _Condition, key: str) -> list[Row]:
+        rows, windows = [], []
+        with stressed(condition) as pieces:
+            alone = [quiet()]
+            for name in shuffled(list(sweep.cells), seed, key):
+                calls = sweep.calls(name, " ".join(condition))
+                time_us = sweep.sampler.time_us(sweep.cells[name], calls)
+                end = time.monotonic()
+                windows.append(Piece(end - time_us * calls / 1e6, end))
+                rows.append(sweep.cells[name].row() | {"calls": calls, "time_us": time_us})
+            alone.append(quiet())
         times = rank.slowest([row["time_us"] for row in rows])
         shared = {"load_pct": load_pct(pieces), "work_alone_ms": mean_ms(pieces, alone)}
         for row, time_us, window in zip(rows, times, windows, strict=True):
             row |= shared | {"time_us": round(time_us, 3), "work_ms": mean_ms(pieces, [window])}
-        # Rank 0's stress and GPU stand for all.
-        return [condition._asdict() | row for row in rank.from_first(rows + readings)]
+        return [
+            condition._asdict() | row for row in rank.from_first(rows)
+        ]  # Its stress stands for all.
+
+    def telemetry() -> list[Row]:
+        rows = []
+        for condition in conditions:
+            with stressed(condition):
+                own = [] if rank.index else _telemetry.record(rank.device, _TELEMETRY_SECONDS)
+                rows += [condition._asdict() | row for row in rank.from_first(own)]
+        return rows
 
     def block(key: str) -> list[Row]:
         order = shuffled(list(named), seed, key)
@@ -102,5 +119,7 @@ def contention(
     for number in range(1, blocks + 1):
         key = f"block {number} of {blocks}"
         rank.once(key, partial(block, key))
+    if rank.from_first(rank.index == 0 and _telemetry.answers(rank.device)):
+        rank.once("telemetry", telemetry)
     if isinstance(neighbour := stresses.get("process"), Neighbour):
         neighbour.close()

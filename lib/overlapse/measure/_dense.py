@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from overlapse._collectives import PRECISIONS, SHARDED
 from overlapse._errors import OverlapseError
-from overlapse._sample_files import Part, PartFiles
+from overlapse._sample_files import Part, PartFiles, method_of
 from overlapse.measure._blocks import Arm, warm_up
 from overlapse.measure._operations import OPERATIONS
 from overlapse.measure._rank import Rank, Row
@@ -39,8 +39,8 @@ def dense(rank: Rank, *, folder: str, jobs: list[dict[str, Any]], **method: Any)
             if rank.index == 0:
                 try:
                     stack.enter_context(files.writing())
-                    facts = {"hardware": rank.machine.label, "collective": job["collective"]}
-                    done = files.resume(facts | {"timer": method["timer"]}, job["shapes"])
+                    facts = method_of(rank.machine, job["collective"], method["timer"])
+                    done = files.resume(facts, job["shapes"])
                 except OverlapseError as error:
                     done = str(error)
             if isinstance(done := rank.from_first(done), str):
@@ -178,6 +178,6 @@ class _Dense:
         return (
             f"Kernel: {self._job['kernel']}_{self._precision} | "
             f"Progress: {total - missing}/{total}={1 - missing / total:.2%} | "
-            f"Speed: {seconds:.{2 if seconds > 0.1 else 4}f}s/sample | "
+            f"Speed: {seconds:.4f}s/sample | "
             f"Remaining: {hours // 24}d{hours % 24}h{minute}m{second}s"
         )

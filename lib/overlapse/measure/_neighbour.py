@@ -50,7 +50,7 @@ def _serve() -> None:
     name, kinds, matrix_size = json.loads(sys.stdin.readline())
     if (device := torch.device(name)).type == "cuda":
         torch.cuda.set_device(device)
-    stress = Stress(device, kinds, matrix_size)
+    stress = Stress(device, kinds, matrix_size, let_go=True)
     answers.write("null\n")
     for line in sys.stdin:
         if request := json.loads(line):

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from overlapse._collectives import IN_PLACE
@@ -17,6 +19,8 @@ from overlapse.measure._operations import OPERATIONS, Place, buffer_sizes, exact
 from overlapse.measure._rank import Rank, Row
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+# A sender can finish these without its peer, so they do not line the ranks up.
+_ONE_WAY = ("broadcast", "reduce", "scatter", "gather", "p2p")
 _CHUNK = 2**22  # Elements checked at a time, since their indices take 8 bytes each.
 _FASTEST_BYTES_PER_MS = 1e9  # A call that outlasts its launch even at this speed needs no pause.
 
@@ -61,6 +65,9 @@ class Sampler:
         )
         self._pause = Pause() if rank.on_gpu else None
         self._launch_ms = 0.05
+        self._line_up = partial(dist.all_reduce, torch.zeros(1, device=rank.device))
+        if set(collectives) & set(_ONE_WAY):
+            self._line_up()
 
     def _views(self, collective: str, size_bytes: int) -> tuple[Tensor, Tensor, Place]:
         whole, rank = size_bytes // self._dtype.itemsize, self.rank
@@ -103,7 +110,7 @@ class Sampler:
     def each_us(self, cells: Sequence[Cell], calls: int) -> list[list[float]]:
         """This rank's time of every call. On a GPU the marks between them add a little to each."""
         clock = self.rank.clock
-        queued = [self._queue(cell, calls, each=True) for cell in cells]
+        queued = [self._queue(cell, calls, True, first=not n) for n, cell in enumerate(cells)]
         clock.wait(queued[-1][-1])
         return [[clock.between_ms(*call) * 1e3 for call in pairwise(marks)] for marks in queued]
 
@@ -112,20 +119,26 @@ class Sampler:
         time_us = min(self.rank.slowest([self.time_us(cell, 2) for _ in range(2)]))
         return max(2, steps_for(duration_ms, time_us / 1e3))
 
-    def _queue(self, cell: Cell, calls: int, each: bool) -> list[Any]:
+    def _use(self, setting: Setting) -> None:
+        if self._tuned:
+            self.rank.use(everywhere(setting))
+
+    def _queue(self, cell: Cell, calls: int, each: bool, first: bool = True) -> list[Any]:
         """Run the untimed calls, which also line the ranks up, and then the timed ones.
 
         On a GPU they are queued behind a pause, so that Python's launch cost, which exceeds a
         small collective's time, is spent before the first one starts.
         """
         clock, call = self.rank.clock, self.call(cell.collective, cell.size_bytes)
-        if self._tuned:
-            self.rank.use(everywhere(cell.setting))
         if cell.collective in IN_PLACE:
             send, receive, _ = self._views(cell.collective, cell.size_bytes)
             receive.copy_(send)  # Repeated sums end in infinities.
         if self._pause and cell.size_bytes < _FASTEST_BYTES_PER_MS * self._launch_ms:
             self._pause(0.3 + 1.5 * self._launch_ms * (calls + self._warmup - 1))
+        if cell.collective in _ONE_WAY:
+            self._use(DEFAULT)
+            self._line_up()
+        self._use(cell.setting)
         began = time.perf_counter()
         for _ in range(self._warmup):
             call()
@@ -134,7 +147,7 @@ class Sampler:
             call()
             if each or number == calls:
                 marks.append(clock.mark())
-        if calls >= 8:
+        if calls >= 8 and first:  # Behind other cells, a launch may wait for room in the queue.
             launch_ms = (time.perf_counter() - began) * 1e3 / (calls + self._warmup - 1)
             self._launch_ms = min(0.2, 0.8 * self._launch_ms + 0.2 * launch_ms)
         return marks

@@ -6,13 +6,14 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 
 from overlapse.measure._clock import CudaClock, Pause
 
-_QUEUED_PIECES = 24
+_QUEUED_PIECES, _BURST_MS = 24, 1
 _MEMORY_BYTES = {"cuda": 2**28, "cpu": 2**25}  # Far beyond the last cache.
 
 
@@ -26,10 +27,15 @@ class Piece(NamedTuple):
 class Stress:
     """Runs in a thread, and on a GPU in a stream of its own, as compute does in training.
 
-    The kind `compute` multiplies matrices, and `memory` streams one buffer into another.
+    The kind `compute` multiplies matrices, and `memory` streams one buffer into another. A stream
+    rests by pausing, which keeps it full. With `let_go` the host rests instead, as another process
+    must: a pausing kernel would keep its turn on the GPU.
     """
 
-    def __init__(self, device: torch.device, kinds: list[str], matrix_size: int) -> None:
+    def __init__(
+        self, device: torch.device, kinds: list[str], matrix_size: int, let_go: bool = False
+    ) -> None:
+        self._let_go = let_go
         self._device, self._on_gpu = device, device.type == "cuda"
         like: dict[str, Any] = {"device": device}
         like["dtype"] = torch.bfloat16 if self._on_gpu else torch.float32
@@ -55,6 +61,8 @@ class Stress:
         self._started.clear()
         self._stop.clear()
         loop = self._feed_stream if self._on_gpu else self._compute
+        if self._on_gpu and self._let_go and load < 1:
+            loop = self._burst
         self._done = self._thread.submit(loop, kind, (1 - load) / load)
         self._done.add_done_callback(lambda _: self._started.set())
         self._started.wait()
@@ -86,6 +94,24 @@ class Stress:
             self._started.set()
             busy += end - start
             self._stop.wait(began + busy * (1 + rest) - end)  # A late wake-up is made good.
+        return pieces
+
+    def _burst(self, kind: str, rest: float) -> list[Piece]:
+        clock, count = self._clock, max(1, round(_BURST_MS / self._piece_ms[kind]))
+        pieces: list[Piece] = []
+        began, busy = time.monotonic(), 0.0
+        while not self._stop.is_set():
+            marks = [clock.mark()]
+            for _ in range(count):
+                self._work[kind]()
+                marks.append(clock.mark())
+            clock.wait(marks[-1])
+            end = time.monotonic()
+            times = [end - clock.between_ms(mark, marks[-1]) / 1e3 for mark in marks]
+            pieces += [Piece(*pair) for pair in pairwise(times)]
+            self._started.set()
+            busy += end - times[0]
+            self._stop.wait(began + busy * (1 + rest) - end)
         return pieces
 
     def _feed_stream(self, kind: str, rest: float) -> list[Piece]:

@@ -1,15 +1,12 @@
 """A GPU's utilisation, clock and power over time, from NVML."""
 
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
 from overlapse.measure._rank import Row
 
-_SECONDS = 0.1  # NVML's own figures change no faster, and each query takes a lock in the driver.
+_SECONDS = 0.1
 
 
 def _reading(device: torch.device) -> Row:
@@ -21,29 +18,17 @@ def _reading(device: torch.device) -> Row:
     }
 
 
-class Telemetry:
-    def __init__(self, device: torch.device, wanted: bool) -> None:
-        self._device, self._works = device, wanted and device.type == "cuda"
-        try:
-            if self._works:
-                _reading(device)
-        except Exception as error:  # NVML has its own classes, and may not be installed.
-            print(f"No telemetry: {error!r}")
-            self._works = False
+def answers(device: torch.device) -> bool:
+    try:
+        return device.type == "cuda" and bool(_reading(device))
+    except Exception as error:  # NVML has its own classes, and may not be installed.
+        print(f"No telemetry: {error!r}")
+        return False
 
-    @contextmanager
-    def recording(self) -> Iterator[list[Row]]:
-        rows: list[Row] = []
-        stop = threading.Event()
 
-        def poll() -> None:
-            while self._works and not stop.wait(_SECONDS):
-                rows.append(_reading(self._device))
-
-        thread = threading.Thread(target=poll, daemon=True)
-        thread.start()
-        try:
-            yield rows
-        finally:
-            stop.set()
-            thread.join()
+def record(device: torch.device, seconds: float) -> list[Row]:
+    rows = []
+    for _ in range(round(seconds / _SECONDS)):
+        time.sleep(_SECONDS)
+        rows.append(_reading(device))
+    return rows

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
@@ -28,6 +29,10 @@ from overlapse.study._sweeps import (
 from overlapse.study._topology import topology
 
 
+def _setting(label: str | None, _: Path) -> str:
+    return "default" if label is None or label.lower() == "auto" else label.lower()
+
+
 class Baseline(Phase[SweepParameters]):
     """Time and bandwidth by size, for the default and each algorithm, protocol and channel count.
 
@@ -49,7 +54,7 @@ class Baseline(Phase[SweepParameters]):
     def _import(self, asked: SweepParameters) -> tuple[Machine, list[dict[str, Any]]] | None:
         if asked.files is None:
             return None
-        return import_files(asked.files, "setting", lambda name, _: (name or "default").lower())
+        return import_files(asked, "setting", _setting)
 
     def _launches(self) -> None:
         self._launch("_baseline:baseline", grid=self._p.grid(), blocks=self._p.blocks)
@@ -171,6 +176,7 @@ class Baseline(Phase[SweepParameters]):
             )
         if len(links := self.table("topology")):
             findings += [f"{row['what']}: {row['found']}." for row in links.to_dict("records")]
+        findings += list(self._rows("notes").get("text", []))
         skipped = list(self._rows("skipped").get("size_bytes", []))
         return findings + check_findings(self.table("summary"), skipped)
 
@@ -214,5 +220,6 @@ class Baseline(Phase[SweepParameters]):
             f"All-reduce reaches half its peak at about {about}, so gradient buckets of "
             f"{math.ceil(4 * half / 2**20)} MiB or more should get 80% of it."
         )
-        rising = " Bandwidth still rises at the largest size, so take these as lower bounds."
-        return [advice + rising * _curves.still_rising(curve)]
+        if _curves.still_rising(curve) or curve["size_bytes"].max() < 8 * half:
+            advice += " The sizes end before the peak is sure, so take these as lower bounds."
+        return [advice]

@@ -21,7 +21,6 @@ from overlapse.study._sweeps import (
     CELL,
     SweepParameters,
     check_findings,
-    collectives,
     described,
     import_files,
     with_bandwidths,
@@ -35,7 +34,6 @@ _TELEMETRY = ["time_s", "utilisation_pct", "clock_mhz", "power_w"]
 
 @dataclass(frozen=True, kw_only=True)
 class ContentionParameters(SweepParameters):
-    collectives: tuple[str, ...] = parameter(("all_reduce",), collectives)
     size_factor: int = parameter(16, whole(2))
     blocks: int = parameter(6, whole(4))
     stress_kinds: tuple[str, ...] = parameter(tuple(_KINDS), several(one_of(*_KINDS)))
@@ -43,8 +41,13 @@ class ContentionParameters(SweepParameters):
     stress_matrix_size: int | None = parameter(None, whole(16, 32768))
 
     def defaults_for(self, machine: Machine) -> dict[str, Any]:
-        matrix_size = None if machine.source else 4096 if machine.backend == "nccl" else 384
-        return super().defaults_for(machine) | {"stress_matrix_size": matrix_size}
+        if machine.source:
+            return {}
+        matrix_size = 4096 if machine.backend == "nccl" else 384
+        return super().defaults_for(machine) | {
+            "collectives": ("all_reduce",),
+            "stress_matrix_size": matrix_size,
+        }
 
 
 def _level(name: str | None, path: Path) -> str:
@@ -73,6 +76,8 @@ class Contention(Phase[ContentionParameters]):
     _method_limits = (
         "The stress is square matrix products, or one large buffer streamed into another. Rank 0's "
         "stands for all.",
+        "Stress in the same process rests by running a one-thread kernel, which NVML counts as "
+        "utilisation. `load_pct` and the power show the real load.",
         "Collectives run back to back here, so the work is slowed for all of the time. In training "
         "it is slowed only while one runs, which the iteration proxy shows.",
     )
@@ -81,9 +86,9 @@ class Contention(Phase[ContentionParameters]):
     def _import(self, asked: ContentionParameters) -> tuple[Machine, list[dict[str, Any]]] | None:
         if asked.files is None:
             return None
-        machine, records = import_files(asked.files, "stress", _level)
+        machine, records = import_files(asked, "stress", _level)
         cells: dict[bool, set[tuple[Any, ...]]] = {True: set(), False: set()}
-        for row in (row for record in records for row in record["rows"]):
+        for row in (row for record in records[:-1] for row in record["rows"]):
             cells[row["stress"] == "idle"].add(tuple(row[name] for name in CELL))
         if not cells[True] & cells[False]:
             raise OverlapseError(
@@ -119,7 +124,6 @@ class Contention(Phase[ContentionParameters]):
 
     def _samples(self) -> pd.DataFrame:
         rows = self._rows("block")
-        rows = rows[rows["time_us"].notna()].drop(columns=_TELEMETRY, errors="ignore")
         if self._machine.source:
             what: Any = "stress"
         else:
@@ -131,10 +135,9 @@ class Contention(Phase[ContentionParameters]):
         return described(rows.reset_index(drop=True), self._machine, self._p.dtype)
 
     def _telemetry(self) -> pd.DataFrame:
-        rows = self._rows("block").reindex(
+        rows = self._rows("telemetry").reindex(
             columns=["stress", "stress_kind", "stress_source", *_TELEMETRY]
         )
-        rows = rows.dropna(subset="time_s").reset_index(drop=True)
         return rows.assign(time_s=rows["time_s"] - rows["time_s"].min())
 
     def _summary(self) -> pd.DataFrame:
@@ -194,7 +197,7 @@ class Contention(Phase[ContentionParameters]):
             state, how = ("on", "ran beside") if self._machine.mps else ("off", "took turns with")
             findings.append(f"MPS was {state}, so the other process {how} the ranks.")
         if self._machine.source:
-            return findings
+            return findings + list(self._rows("notes").get("text", []))
         skipped = list(self._rows("skipped").get("size_bytes", []))
         return findings + check_findings(self._rows("check"), skipped)
 

@@ -94,6 +94,10 @@ def _join(root: Path, parts: dict[Part, Path]) -> tuple[Table, list[str]]:
                     f"part {part.part} of {count} lacks {len(left)} of its {len(planned)} sizes"
                 )
             table |= rows
+        methods = [method for part in own if (method := PartFiles(root, part).method())]
+        for key in methods[0] if methods else ():
+            if len(values := sorted({str(method.get(key)) for method in methods})) > 1:
+                gaps.append(f"its parts differ in their {key}: {' and '.join(values)}")
         splits.append((table, gaps or ([] if table else ["it has no rows"])))
     return max(splits, key=lambda split: (not split[1], len(split[0])))
 

@@ -121,6 +121,8 @@ class Phase(Results, Generic[P]):
         changes = [f"{name} {was[name]}, not {now[name]}" for name in was if was[name] != now[name]]
         if self._source and entry.get("started") != self._source.parts()[self._name].get("started"):
             changes.append("other samples")
+        if self._imported and entry["status"] == "complete" and self._records != self._imported:
+            changes.append("other contents in its files")
         if changes:
             raise OverlapseError(
                 f"{self.out} already holds a {self._name} run with {'; '.join(changes)}. "
@@ -143,6 +145,8 @@ class Phase(Results, Generic[P]):
                 parameters=self.parameters,
             )
         if self._imported:
+            for note in self._imported[-1]["rows"]:
+                print(f"Note: {note['text']}", flush=True)
             lines = "".join(json.dumps(record) + "\n" for record in self._imported)
             write_whole(self._run.samples_file(self._name), lines)
         else:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from overlapse._collectives import PRECISIONS, bus_factor
 from overlapse._errors import OverlapseError
 from overlapse._machine import Machine, cores
-from overlapse._sample_files import Part, PartFiles, device_name
+from overlapse._sample_files import Part, PartFiles, device_name, method_of
 from overlapse.formats._sampling_config import SamplingConfig, read_config, shipped_configs
 from overlapse.launch._as_rank import is_rank, machine_of_rank, run_as_rank
 from overlapse.launch._detect import advice, choose, detect, probe, shared_probe
@@ -103,9 +103,9 @@ def run_sampling(
 def _launch(
     machine: Machine, arguments: dict[str, Any], all_files: list[PartFiles], p: SampleParameters
 ) -> None:
-    for files in all_files:
+    for files, job in zip(all_files, arguments["jobs"], strict=True):
         with files.writing():  # Fail on a folder that cannot be used before any rank starts.
-            pass
+            files.check_method(method_of(machine, job["collective"], p.timer))
     print(f"Sampling on {machine.label}", flush=True)
     for line in advice(machine):
         print(f"Note: {line}", flush=True)

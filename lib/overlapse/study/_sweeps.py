@@ -1,7 +1,6 @@
 """What the baseline and the contention notebook share: parameters, tables and benchmark files."""
 
 import json
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,9 +28,9 @@ def collectives(value: object) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class SweepParameters(Parameters):
-    collectives: tuple[str, ...] = parameter(TRAINING, collectives)
+    collectives: tuple[str, ...] | None = parameter(None, collectives)
     dtype: str | None = parameter(None, one_of(*PRECISIONS))
-    min_size: int = parameter("1KiB", checks.size)
+    min_size: int | None = parameter(None, checks.size)
     max_size: int | None = parameter(None, checks.size)
     size_factor: int = parameter(4, whole(2))
     channels: tuple[int, ...] | None = parameter(None, several(whole(1, MAX_CHANNELS)))
@@ -46,13 +45,21 @@ class SweepParameters(Parameters):
         checks.check_order("min_size", self.min_size, "max_size", self.max_size)
 
     def defaults_for(self, machine: Machine) -> dict[str, Any]:
+        if machine.source:  # From files, a parameter that is not given selects everything.
+            return {}
         on_gpu = machine.backend == "nccl"
         largest = 2**28 if on_gpu and machine.sharing != "sockets" else 2**24
-        defaults = {"max_size": max(largest, self.min_size), "block_ms": 4 if on_gpu else 40}
-        return {} if machine.source else defaults | {"dtype": "bf16" if on_gpu else "fp32"}
+        return {
+            "collectives": TRAINING,
+            "dtype": "bf16" if on_gpu else "fp32",
+            "min_size": min(2**10, self.max_size or largest),
+            "max_size": max(largest, self.min_size or 0),
+            "block_ms": 4 if on_gpu else 40,
+        }
 
     def grid(self) -> dict[str, Any]:
         """Arguments for the ranks."""
+        assert self.min_size is not None
         assert self.max_size is not None
         sizes = [self.min_size]
         while sizes[-1] < self.max_size:
@@ -93,22 +100,22 @@ def check_findings(checks: pd.DataFrame, skipped: Sequence[int] = ()) -> list[st
 
 
 def import_files(
-    entries: Sequence[str], column: str, label: Callable[[str | None, Path], str]
+    asked: SweepParameters, column: str, label: Callable[[str | None, Path], str]
 ) -> tuple[Machine, list[dict[str, Any]]]:
     """Benchmark files as a notebook's samples. An entry is a path, or LABEL=PATH.
 
-    `label` gives each file's value of `column`. Runs with one label count as its blocks.
+    `label` gives each file's value of `column`. Runs with one label count as its blocks. The last
+    record holds notes on what was left out.
     """
-    tables = []
-    for entry in entries:
+    tables, notes = [], []
+    for entry in asked.files or ():
         name, _, path = ("", "", entry) if Path(entry).exists() else entry.rpartition("=")
-        table, notes = read_with_notes(path)
-        for note in notes:
-            warnings.warn(note, stacklevel=2)
+        table, own_notes = read_with_notes(path)
+        notes += own_notes
         if name or column not in table:
             table[column] = [label(name or None, Path(source)) for source in table["source"]]
         tables.append(table)
-    rows = _sound(pd.concat(tables, ignore_index=True))
+    rows = _sound(_selected(pd.concat(tables, ignore_index=True), asked), notes)
     rows["setting"] = rows["setting"].fillna("default") if "setting" in rows else "default"
     cell = list(dict.fromkeys([*CELL, column]))
     blocks = rows.groupby(cell).cumcount() + 1
@@ -117,6 +124,10 @@ def import_files(
         {"key": f"block {number}", "rows": json.loads(block.to_json(orient="records"))}
         for number, block in kept.groupby(blocks)
     ]
+    for shared, count in rows.groupby(column)["source"].nunique().items():
+        if count > 1:
+            notes.append(f"{count} files are taken together as {shared}. Label those that differ")
+    records.append({"key": "notes", "rows": [{"text": f"{note}."} for note in notes]})
     sources = list(rows["source"].unique())
     gpus = list(rows["gpu"].dropna().unique()) if "gpu" in rows else []
     machine = Machine(
@@ -129,19 +140,30 @@ def import_files(
     return machine, records
 
 
-def _sound(table: pd.DataFrame) -> pd.DataFrame:
+def _selected(table: pd.DataFrame, asked: SweepParameters) -> pd.DataFrame:
+    keep = table["size_bytes"].between(asked.min_size or 0, asked.max_size or 2**63 - 1)
+    if asked.collectives:
+        keep &= table["collective"].isin(asked.collectives)
+    if asked.dtype:
+        keep &= table["dtype"] == asked.dtype
+    if not keep.any():
+        raise OverlapseError("no row of these files has the collectives, dtype and sizes asked for")
+    return table[keep]
+
+
+def _sound(table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     """The rows that can be trusted and compared: out of place where there are both."""
     problems = table["problem"].where(table["collective"] != "unknown", "its collective is unknown")
     for (source, problem), rows in table[problems != ""].groupby(["source", problems]):
-        warnings.warn(f"{source}: {len(rows)} rows are left out: {problem}", stacklevel=2)
+        notes.append(f"{len(rows)} rows of {source} are left out: {problem}")
     table = table[(problems == "") & (table["size_bytes"] > 0)]
     if table.empty:
         raise OverlapseError(f"these files hold no sound row: {'; '.join(problems.unique())}")
     for name in ("ranks", "nodes", "dtype"):
         if len(values := table[name].dropna().unique()) > 1:
             raise OverlapseError(
-                f"these files differ in {name} ({', '.join(map(str, values))}). Give one kind at a "
-                "time, or compare them in the notebook compare-runs."
+                f"these files differ in {name} ({', '.join(map(str, values))}). Give one kind at "
+                "a time (the parameter dtype picks one), or compare them with compare-runs."
             )
     in_place = table["in_place"].fillna(False).astype(bool)
     only_in_place = in_place.groupby([table["source"], table["collective"]]).transform("all")
