@@ -20,6 +20,7 @@ from xgboost import XGBRegressor
 
 from overlapse import fit_latency
 from overlapse.regress._curve import Key
+from overlapse.regress._diagnostics import spread
 from overlapse.regress._samples import FEWEST_SIZES, KEY, gather
 from overlapse.regress._select import fit_curve
 from overlapse.regress._topology import donors, scaled
@@ -33,9 +34,7 @@ def random_fifth(sizes, random):
 
 
 def all_but_sixteen(sizes, _):
-    distinct = np.unique(sizes)
-    wanted = np.linspace(*np.log(distinct[[0, -1]]), 16)
-    return ~np.isin(sizes, distinct[np.abs(np.log(distinct) - wanted[:, None]).argmin(axis=1)])
+    return ~spread(pd.Series(sizes), 16).to_numpy()
 
 
 def top_two_octaves(sizes, _):

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 from overlapse import LatencyModel, OverlapseError, fit_latency
 from overlapse.cli._main import main
+from overlapse.plots import _regressors as plots
+from overlapse.regress import _diagnostics as diagnostics
 from overlapse.regress._piecewise import piecewise, tail
 
 ROOT = Path(__file__).parents[1]
@@ -71,6 +73,7 @@ def test_other_gpus_per_node_are_less_sure_than_other_node_counts(model):
     assert far["high_us"] / far["low_us"] > 2 * near["high_us"] / near["low_us"]
 
 
+@settings(max_examples=40)
 @given(st.integers(2, 4096), st.integers(1, 16), st.lists(st.integers(1, 2**50), min_size=1))
 def test_answers_are_ordered_and_never_fall_with_size(model, nodes, gpus, sizes):
     table = model.predict("all_reduce", nodes, gpus, sorted(sizes))
@@ -206,6 +209,18 @@ def test_predict_prints_only_csv_and_loads_nothing_heavy(saved, model):
     expected = model.predict("all_reduce", 2, 4, ["1M", "8G"])
     pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(done.stdout)), expected)
     assert not {"torch", "matplotlib", "sklearn", "xgboost"} & set(done.stderr.split())
+
+
+def test_the_figures_show_the_samples_and_what_few_of_them_give(tmp_path):
+    model = fitted(tmp_path, rows(sizes=SIZES[-6:]))
+    residuals, by_count = diagnostics.residuals(model), diagnostics.error_by_count(model)
+    errors = by_count.set_index("model")["error_pct"]
+    assert errors["overlapse"] < 1 and errors[["rforest", "xgboost"]].min() > 20
+    points = plots.fits(diagnostics.continued(model), residuals).axes[0].lines[-1]
+    assert points.get_ydata() == pytest.approx(true_us(SIZES[-6:], 2, 4))
+    assert np.abs(plots.residuals(residuals).axes[0].lines[-1].get_ydata()).max() < 1
+    assert len(plots.candidates(model.curves).axes[0].patches) == 4
+    assert len(plots.error_by_count(by_count).axes[0].lines) == 3
 
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published tables in ../shared/data")

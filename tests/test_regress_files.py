@@ -68,7 +68,8 @@ def test_the_saved_folder_is_in_the_guides_layout(folder, tmp_path):
 def test_settings_are_honoured_but_never_beyond_the_range(folder):
     config = {"n_estimators": 3, "max_depth": 1}
     (folder / "X100.csv").write_text(f'{SETTINGS}allgather_large,fp16,2,4,xgboost,"{config}"\n')
-    model = fit_latency(folder)
+    with pytest.warns(UserWarning, match="--search"):
+        model = fit_latency(folder)
     expected = XGBRegressor(**config, n_jobs=1).fit(SHAPES[:, None], TIMES).predict(SHAPES[:, None])
     assert times_of(model) == pytest.approx(expected, rel=1e-5)
     far = model.predict("all_gather", 2, 4, 2**25 * 16)["time_us"][0]

@@ -13,6 +13,7 @@ from overlapse._errors import OverlapseError
 from overlapse.formats import _delimited
 from overlapse.formats import _measurements as words
 from overlapse.formats._delimited import Record
+from overlapse.formats._measurements import NoResultError
 
 Config = dict[str, bool | int | float | str | None]
 
@@ -34,6 +35,7 @@ _KNOWN = {
     ),
 }
 _MOST_TREES = 10_000
+_HEADER = re.compile(r"^(?=.*best.?(model|config))(?=.*precision)(?=.*function)", re.I | re.M)
 
 
 class Table(NamedTuple):
@@ -68,13 +70,13 @@ Settings = dict[Table, Regressor]
 
 
 def recognises(text: str) -> bool:
-    return re.search(r"best.?(model|config)", text[:20_000], re.IGNORECASE) is not None
+    return _HEADER.search(text[:20_000]) is not None
 
 
 def read(text: str, path: Path) -> Settings:
     sheet = _delimited.find(text, _NEEDED, ("GPU", _ERROR, _MARK))
     if sheet is None:
-        raise OverlapseError(f"regressor settings need the columns {', '.join(_NEEDED)}")
+        raise NoResultError(f"regressor settings need the columns {', '.join(_NEEDED)}")
     if sheet.cut_short:
         raise OverlapseError("its last line is cut short")
     settings: Settings = {}

@@ -88,6 +88,11 @@ def fit(
                 say(f"[{done}/{len(groups)}] {key}: {curve.model}")
     finally:
         pool.shutdown(cancel_futures=True)
+    if given and not any(table in given or table.pooled in given for table in settings):
+        table, regressor = next(iter(given.items()))
+        notes.append(
+            f"{regressor.origin}: no settings match a table; these are for {table.file_name}"
+        )
     for table, regressor in list(settings.items()):
         # overlapse scales between topologies instead, so the pooled table borrows its settings.
         borrowed = regressor._replace(error=None, binding=False)
@@ -128,6 +133,12 @@ def _doubts(curve: Curve, rows: pd.DataFrame, settings: Settings) -> list[str]:
         notes.append(
             f"{curve.key}: its settings are not used, since some of its tables have none "
             f"or fewer than {FEWEST_SIZES} sizes"
+        )
+    error, possible = curve.errors[curve.model], curve.errors["piecewise"]
+    if error > _DISAGREEMENT * possible + 0.01:
+        notes.append(
+            f"{curve.key}: its settings give an error of {error:.1%} where {possible:.1%} is "
+            "possible; fit with --search to choose anew"
         )
     sizes, times = _columns(rows)
     ratios = pd.Series(times / np.interp(sizes, curve.sizes, curve.times), rows["source"])

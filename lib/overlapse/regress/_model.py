@@ -14,7 +14,7 @@ from overlapse._errors import OverlapseError
 from overlapse.formats._measurements import collective_named, dtype_named
 from overlapse.regress import _store
 from overlapse.regress._curve import Array, Curve, Key
-from overlapse.regress._samples import MODEL_FILE, gpu_name
+from overlapse.regress._samples import MODEL_FILE, Samples, gpu_name
 from overlapse.regress._topology import donors, scaled
 
 Progress = Callable[[str], None]
@@ -79,11 +79,19 @@ class LatencyModel:
         )
 
     @property
+    def samples(self) -> pd.DataFrame:
+        """The rows that were fitted. They are not saved with the model."""
+        return self._rows().rows.drop(columns=["function", "pooled"])
+
+    @property
     def flagged(self) -> pd.DataFrame:
-        """The rows that the fit left out, each with its `problem`. They are not saved."""
+        """The rows that were left out, each with its `problem`. They are not saved either."""
+        return self._rows().flagged.drop(columns=["function", "pooled"])
+
+    def _rows(self) -> Samples:
         if self._origin is None:
-            raise OverlapseError("a loaded model keeps no rows; its notes say what was left out")
-        return self._origin.samples.flagged.drop(columns=["function", "pooled"])
+            raise OverlapseError("a loaded model keeps no rows; get them from fit_latency")
+        return self._origin.samples
 
     def predict(
         self,

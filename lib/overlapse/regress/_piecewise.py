@@ -70,7 +70,7 @@ def _knots(sizes: Array) -> Array:
     # Sizes that nearly coincide would make the equations singular.
     apart = np.append(sizes[1:] > sizes[:-1] * (1 + 1e-4), True)
     apart[0] = True
-    return sizes[apart]
+    return np.asarray(sizes[apart])
 
 
 def tail(sizes: Array, times: Array) -> tuple[float, float]:

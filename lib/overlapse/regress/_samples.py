@@ -43,10 +43,13 @@ def files_in(paths: Paths) -> list[Path]:
     return [
         path
         for path in dict.fromkeys(found)
-        if path.name != MODEL_FILE
-        and path.suffix != ".pkl"
-        and not (path.suffix == ".json" and path.with_suffix(".csv").is_file())
+        if path.name != MODEL_FILE and not (_is_cached_model(path))
     ]
+
+
+def _is_cached_model(path: Path) -> bool:
+    beside_table = _TABLE_NAME.match(path.name) and path.with_suffix(".csv").is_file()
+    return path.suffix == ".pkl" or bool(path.suffix == ".json" and beside_table)
 
 
 def gather(paths: Paths, collective: str | None = None) -> Samples:

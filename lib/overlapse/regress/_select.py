@@ -101,7 +101,7 @@ def fit_as_set(key: Key, parts: Sequence[tuple[Regressor, Array, Array]]) -> Cur
     folds, model = _Folds(sizes, times), "+".join(sorted({part[0].model for part in parts}))
     rank = np.searchsorted(folds.distinct, sizes)
     values = np.bincount(rank, values) / np.bincount(rank)
-    errors = {model: folds.error(unseen)}
+    errors = {model: folds.error(unseen), "piecewise": folds.error(folds.unseen(_smooth(folds))[0])}
     return _curve(key, folds, values, unseen, model, "settings", errors)
 
 

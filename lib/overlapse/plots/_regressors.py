@@ -1,0 +1,130 @@
+"""Latency models beside their samples, with a panel for each curve."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from overlapse.plots import _style
+
+_MOST_PANELS = 12
+_COLOURS = {
+    "overlapse": _style.ACCENT,
+    "piecewise": _style.ACCENT,
+    "hybrid": "#cc78bc",
+    "rforest": "#029e73",
+    "xgboost": "#de8f05",
+}
+
+
+def fits(continued: pd.DataFrame, residuals: pd.DataFrame) -> Figure:
+    with _panels("Fitted time by size", "Time (µs)", continued) as (figure, panels):
+        for name, (axes, curve) in panels.items():
+            rows = residuals[residuals["curve"] == name]
+            sizes, last = curve["size_bytes"], rows["size_bytes"].max()
+            axes.fill_between(
+                sizes, curve["low_us"], curve["high_us"], alpha=0.2, label="90% interval"
+            )
+            for part, style, label in ((sizes <= last, "-", "fit"), (sizes > last, "--", "beyond")):
+                axes.plot(
+                    sizes[part], curve["time_us"][part], style, color=_style.ACCENT, label=label
+                )
+            _points(axes, rows, "measured_us")
+            _sizes(axes, sizes)
+            _style.log_axis(axes, "y")
+    return figure
+
+
+def residuals(table: pd.DataFrame) -> Figure:
+    with _panels("Residuals by size", "Measured over fitted (%)", table) as (figure, panels):
+        for axes, rows in panels.values():
+            low, high = (100 * (rows[end] / rows["time_us"] - 1) for end in ("low_us", "high_us"))
+            axes.fill_between(rows["size_bytes"], low, high, alpha=0.2, label="90% interval")
+            axes.axhline(0, color=_style.ACCENT, linewidth=1)
+            _points(axes, rows, "error_pct")
+            _sizes(axes, rows["size_bytes"])
+    return figure
+
+
+def candidates(curves: pd.DataFrame) -> Figure:
+    """`curves` is a model's table of that name."""
+    table = curves.assign(
+        curve=[
+            "{gpu} {collective} {dtype} {nodes}x{gpus_per_node}".format_map(row)
+            for _, row in curves.iterrows()
+        ]
+    )
+    columns = [name for name in curves if str(name).endswith("_error_pct")]
+    title = "The candidates on sizes left out of the fit"
+    with _panels(title, "Mean error (%)", table) as (figure, panels):
+        for axes, rows in panels.values():
+            errors = rows[columns].iloc[0].dropna()
+            names = [name.removesuffix("_error_pct") for name in errors.index]
+            chosen = rows["model"].iloc[0]
+            bars = axes.bar(
+                [name + "\n(chosen)" * (name == chosen) for name in names],
+                errors,
+                color=[_COLOURS.get(name, _style.GREY) for name in names],
+            )
+            axes.bar_label(bars, fmt="%.1f")
+            axes.margins(y=0.1)
+            axes.grid(False, axis="x")
+    return figure
+
+
+def error_by_count(table: pd.DataFrame) -> Figure:
+    title = "Error against the number of sizes measured"
+    with _panels(title, "Mean error on the other sizes (%)", table) as (figure, panels):
+        for axes, rows in panels.values():
+            for name, own in rows.groupby("model"):
+                axes.plot(
+                    own["sizes"], own["error_pct"], "o-", color=_COLOURS[str(name)], label=name
+                )
+            axes.set_xscale("log")
+            axes.set_xticks(counts := rows["sizes"].unique(), map(str, counts))
+            axes.minorticks_off()
+            axes.set_xlabel("Sizes fitted")
+            _style.log_axis(axes, "y")
+    return figure
+
+
+@contextmanager
+def _panels(
+    title: str, label: str, table: pd.DataFrame
+) -> Iterator[tuple[Figure, dict[str, tuple[Axes, pd.DataFrame]]]]:
+    curves = {str(name): rows for name, rows in table.groupby("curve", sort=False)}
+    names = list(curves)[:_MOST_PANELS]
+    if len(curves) > len(names):
+        title += f" (the first {len(names)} of {len(curves)} curves)"
+    gpus = list(dict.fromkeys(name.partition(" ")[0] for name in names))
+    hardware = ", ".join(gpu.replace("-shared", ", ranks sharing one GPU") for gpu in gpus)
+    columns = 1 if len(names) < 2 else 2 if len(names) < 5 else 3
+    lines = max(1, math.ceil(len(names) / columns))
+    size = (max(7, 5.2 * columns), 0.6 + 3.6 * lines)
+    with _style.canvas(title, hardware, size, nrows=lines, ncols=columns, squeeze=False) as made:
+        figure, grid = made
+        for axes in grid.flat[len(names) :]:
+            axes.set_visible(False)
+        panels = {name: (axes, curves[name]) for name, axes in zip(names, grid.flat, strict=False)}
+        yield figure, panels
+        for name, (axes, _) in panels.items():
+            axes.set_title(name if len(gpus) > 1 else name.partition(" ")[2], fontsize=10)
+        for axes in grid[:, 0]:
+            axes.set_ylabel(label)
+        if grid[0, 0].get_legend_handles_labels()[0]:
+            grid[0, 0].legend(fontsize=9)
+
+
+def _points(axes: Axes, rows: pd.DataFrame, column: str) -> None:
+    size = 6 if len(rows) < 100 else 1.5
+    axes.plot(rows["size_bytes"], rows[column], ".", color=_style.INK, ms=size, label="measured")
+
+
+def _sizes(axes: Axes, sizes: pd.Series) -> None:
+    powers = np.arange(math.ceil(math.log2(sizes.min())), int(math.log2(sizes.max())) + 1)
+    ticks = (2 ** powers[:: 1 + len(powers) // 6]).tolist()
+    _style.size_axis(axes, ticks if len(ticks) > 1 else [sizes.min(), sizes.max()])

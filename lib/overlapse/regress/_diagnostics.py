@@ -1,0 +1,72 @@
+"""How good a fit is: its residuals, and its error against the number of sizes it was given."""
+
+import numpy as np
+import pandas as pd
+
+from overlapse.regress import _trees
+from overlapse.regress._curve import Key
+from overlapse.regress._model import LatencyModel
+from overlapse.regress._samples import FEWEST_SIZES, KEY
+from overlapse.regress._select import fit_curve
+
+_COUNTS = (FEWEST_SIZES, 6, 8, 12, 16, 32, 64, 128)
+
+
+def spread(sizes: pd.Series, count: int) -> pd.Series:
+    """Which rows are of the sizes nearest to `count` even steps of the logarithm."""
+    distinct = np.unique(sizes)
+    wanted = np.linspace(np.log(distinct[0]), np.log(distinct[-1]), count)
+    return sizes.isin(distinct[np.abs(np.log(distinct) - wanted[:, None]).argmin(axis=1)])
+
+
+def residuals(model: LatencyModel) -> pd.DataFrame:
+    """Each fitted row beside the model's answer. They flatter it, since it has seen them."""
+    parts = []
+    for key, rows in model.samples.groupby(KEY):
+        sizes = rows["size_bytes"].sort_values()
+        parts.append(
+            _answers(model, Key._make(key), sizes).assign(
+                measured_us=rows["time_us"][sizes.index].to_numpy()
+            )
+        )
+    table = pd.concat(parts, ignore_index=True)
+    return table.assign(error_pct=100 * (table["measured_us"] / table["time_us"] - 1))
+
+
+def continued(model: LatencyModel, reach: int = 4) -> pd.DataFrame:
+    """Each curve from its smallest size to `reach` times its largest."""
+    parts = []
+    for curve in model.curves.to_dict("records"):
+        sizes = np.geomspace(curve["min_bytes"], reach * curve["max_bytes"], 400).round()
+        parts.append(_answers(model, Key._make(curve[name] for name in KEY), pd.Series(sizes)))
+    return pd.concat(parts, ignore_index=True)
+
+
+def error_by_count(model: LatencyModel) -> pd.DataFrame:
+    """Fit each curve to a few of its sizes, and take the mean error on the others."""
+    found = []
+    for key, rows in model.samples.groupby(KEY):
+        sizes, times = (rows[name].to_numpy(float) for name in ("size_bytes", "time_us"))
+        for count in _COUNTS:
+            seen = spread(rows["size_bytes"], count).to_numpy()
+            used = len(np.unique(sizes[seen]))
+            if not FEWEST_SIZES <= used <= 0.75 * len(np.unique(sizes)):
+                continue
+            curve, _ = fit_curve(Key._make(key), sizes[seen], times[seen])
+            question = (sizes[seen], times[seen], sizes[~seen])
+            for name, answer in {
+                "overlapse": curve.estimate(sizes[~seen]).time_us,
+                "rforest": _trees.forest(*question, {}),
+                "xgboost": _trees.boosted(*question, {}),
+            }.items():
+                error = 100 * np.abs(answer / times[~seen] - 1).mean()
+                found.append((str(curve.key), used, name, error))
+    table = pd.DataFrame(found, columns=["curve", "sizes", "model", "error_pct"])
+    return table.drop_duplicates(["curve", "sizes", "model"], ignore_index=True)
+
+
+def _answers(model: LatencyModel, key: Key, sizes: pd.Series) -> pd.DataFrame:
+    table = model.predict(
+        key.collective, key.nodes, key.gpus_per_node, sizes, dtype=key.dtype, gpu=key.gpu
+    )
+    return table.assign(curve=str(key))
