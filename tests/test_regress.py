@@ -17,6 +17,7 @@ from overlapse.cli._main import main
 from overlapse.plots import _regressors as plots
 from overlapse.regress import _diagnostics as diagnostics
 from overlapse.regress._piecewise import piecewise, tail
+from overlapse.regress._samples import gather
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT.parent / "shared/data/latency"
@@ -137,6 +138,14 @@ def test_impossible_rows_and_other_conditions_are_left_out_and_named(tmp_path):
     assert list(model.flagged.query("nodes == 2")["size_bytes"]) == [2**28]
     answer = model.predict("all_reduce", 2, 4, 2**28)
     assert answer["time_us"][0] == pytest.approx(true_us(2**28, 2, 4), rel=0.01)
+
+
+def test_a_run_is_fitted_on_its_baseline(tmp_path):
+    (tmp_path / "manifest.json").write_text("{}")
+    for phase, table in (("baseline", rows()), ("contention", rows(stress="idle", time_us=9e5))):
+        (tmp_path / phase).mkdir()
+        table.to_csv(tmp_path / phase / "samples.csv", index=False)
+    assert list(gather(tmp_path).rows["time_us"]) == pytest.approx(true_us(SIZES, 2, 4))
 
 
 def test_a_run_at_each_rank_count_is_one_machine_and_precisions_stay_apart(tmp_path):

@@ -81,7 +81,7 @@ def add(command: Commands) -> None:
         metavar="MODEL",
         help="a folder, which estimate-train-time can use too, or one file ending in .json",
     )
-    fit.add_argument("--force", action="store_true", help="replace an earlier model at --out")
+    fit.add_argument("--force", action="store_true", help="replace an earlier model and its tables")
     fit.add_argument(
         "--search", action="store_true", help="choose every model anew, whatever {GPU}.csv says"
     )

@@ -39,11 +39,17 @@ class Samples:
 
 def files_in(paths: Paths) -> list[Path]:
     """The files to read. The models that a regressor folder caches are never opened."""
-    found = (file for given in _sources.named(paths) for file in _benchmarks._files(given))
+    found = dict.fromkeys(f for given in _sources.named(paths) for f in _benchmarks._files(given))
+    # A run times its idle collectives in two ways, which must not share a curve.
+    second = {
+        path.parents[1] / "contention" / path.name
+        for path in found
+        if path.parts[-2:] == ("baseline", "samples.csv")
+    }
     return [
         path
-        for path in dict.fromkeys(found)
-        if path.name != MODEL_FILE and not (_is_cached_model(path))
+        for path in found
+        if path.name != MODEL_FILE and path not in second and not _is_cached_model(path)
     ]
 
 
@@ -133,7 +139,7 @@ def _without_copies(table: pd.DataFrame) -> pd.DataFrame:
     """A row counted twice would be on both sides of a cross-validation."""
     own = table.groupby([*KEY, "function"], dropna=False)["pooled"].transform("min")
     table = table[table["pooled"] == own]
-    same = [*KEY, "size_bytes", "time_us", *(c for c in (*_USUAL, "in_place") if c in table)]
+    same = [*KEY, "size_bytes", "time_us", *(c for c in _USUAL if c in table)]
     first = table.groupby(same, dropna=False)["source"].transform("first")
     return table[table["source"] == first]
 
