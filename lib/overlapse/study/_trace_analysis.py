@@ -108,16 +108,7 @@ class TraceAnalysis:
 
     def problems(self) -> list[str]:
         """Files that were left out, and what is missing from the others."""
-        notes = [*self._skipped, *self._baseline_notes]
-        for tables in self._jobs:
-            named = f"{FORMATS[tables.job.format]}: " * (len(self._jobs) > 1)
-            notes += [named + note for note in tables.notes()]
-        if len(self._jobs) > 1:
-            notes.append(
-                "The files have several formats, which the tables keep apart in their format "
-                f"column. Findings and figures are from {self.hardware}."
-            )
-        return Sentences(notes)
+        return Sentences(self._problems)
 
     def limits(self) -> list[str]:
         """The problems with these files, and the limits of the method."""
@@ -152,6 +143,19 @@ class TraceAnalysis:
             if report:
                 self._write_report(folder, files, problems)
         return folder.path / REPORT if report else folder.path
+
+    @cached_property
+    def _problems(self) -> list[str]:
+        notes = [*self._skipped, *self._baseline_notes]
+        for tables in self._jobs:
+            named = f"{FORMATS[tables.job.format]}: " * (len(self._jobs) > 1)
+            notes += [named + note for note in tables.notes()]
+        if len(self._jobs) > 1:
+            notes.append(
+                "The files have several formats, which the tables keep apart in their format "
+                f"column. Findings and figures are from {self.hardware}."
+            )
+        return notes
 
     @cached_property
     def _slowdown(self) -> pd.DataFrame:
