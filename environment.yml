@@ -11,7 +11,7 @@ dependencies:
   - jupyter_client>=8
   - jupyterlab>=4
   - matplotlib-base>=3.8
-  - msgspec>=0.18
+  - msgspec>=0.19
   - pandas>=2.1
   - papermill>=2.6
   - psutil>=5.9

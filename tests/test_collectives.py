@@ -1,7 +1,5 @@
 """All nine collectives on gloo ranks: their checks, the tour, and stress from both sources."""
 
-from pathlib import Path
-
 import pandas as pd
 import pytest
 
@@ -59,7 +57,7 @@ def test_the_tour_shows_what_each_collective_does(tmp_path):
         "all_to_all": [[10, 20], [11, 21]],
         "send_recv": [[20, 21], [10, 11]],
     }
-    assert len(list(Path(out).glob("*.png"))) == 10
+    assert (tmp_path / "report.html").read_text().count("<img") == 10
 
 
 def test_stress_from_another_process_is_timed_in_both_directions(tmp_path):

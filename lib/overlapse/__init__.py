@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from overlapse.formats._nccl_log import read_nccl_log
     from overlapse.formats._policy import read_policy, write_policy
     from overlapse.online._marks import mark_step, report_latency
+    from overlapse.regress._fit import fit_latency
+    from overlapse.regress._model import LatencyModel
     from overlapse.study._baseline import Baseline
     from overlapse.study._comparison import Comparison
     from overlapse.study._contention import Contention
@@ -39,6 +41,8 @@ _HOMES = {
     "formats._nccl_log": ("read_nccl_log",),
     "formats._policy": ("read_policy", "write_policy"),
     "online._marks": ("mark_step", "report_latency"),
+    "regress._fit": ("fit_latency",),
+    "regress._model": ("LatencyModel",),
     "study._baseline": ("Baseline",),
     "study._comparison": ("Comparison",),
     "study._contention": ("Contention",),
@@ -63,6 +67,7 @@ __all__ = [
     "Contention",
     "Evaluation",
     "IterationProxy",
+    "LatencyModel",
     "LaunchError",
     "NcclAnalyser",
     "OverlapseError",
@@ -73,6 +78,7 @@ __all__ = [
     "TraceAnalysis",
     "TunedJob",
     "Tuning",
+    "fit_latency",
     "mark_step",
     "merge_samples",
     "plugin_path",

@@ -1,5 +1,5 @@
 """The `overlapse` command.
 
-Each module here with an `add` function adds its subcommands. An action imports what it needs only
-when it runs, so that --help is quick.
+Each module listed in _main.py adds its subcommands. An action imports what it needs only when it
+runs, so that --help is quick.
 """

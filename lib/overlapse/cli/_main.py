@@ -2,14 +2,14 @@
 
 import argparse
 import importlib
-import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 
 from overlapse._errors import LaunchError, OverlapseError
 from overlapse._version import __version__
 from overlapse.cli._commands import Commands
+
+_GROUPS = ("study", "tune", "read", "trace", "sample", "regress", "doctor")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -18,9 +18,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"overlapse {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in pkgutil.iter_modules([os.path.dirname(__file__)]):
-        if add := getattr(importlib.import_module(f"overlapse.cli.{module.name}"), "add", None):
-            add(Commands(commands))
+    for group in _GROUPS:
+        importlib.import_module(f"overlapse.cli._{group}").add(Commands(commands))
     return parser
 
 

@@ -59,7 +59,7 @@ def _unpacked(path: Path, block_bytes: int) -> Generator[bytes, None, None]:
                     yield block
     except EOFError:
         raise Unreadable("is truncated: its gzip stream ends early") from None
-    except (igzip.BadGzipFile, isal_zlib.error) as error:
+    except (igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
         raise Unreadable(f"is a damaged gzip file ({error})") from None
     except OSError as error:
         raise Unreadable(f"cannot be read: {error.strerror}") from None

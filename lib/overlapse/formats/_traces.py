@@ -63,7 +63,7 @@ def read_traces(paths: Paths) -> tuple[list[Trace], list[str]]:
     """The traces, and a sentence for each path that gave none. No trace at all is an error."""
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     traces, skipped, seen = [], [], set()
-    for text in map(os.fspath, given):
+    for text in (os.fspath(path) for path in given):
         files = list(_files(text))
         if not files:
             cause = "holds no file" if os.path.isdir(text) else "does not exist"

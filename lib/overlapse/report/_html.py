@@ -16,7 +16,15 @@ from overlapse._runs import Run
 from overlapse._version import __version__
 from overlapse.report._sections import SECTION_FILE, Section
 
-_ORDER = ("tune", "tuner", "evaluation", "iteration-proxy", "contention", "baseline")
+_ORDER = (
+    "tune",
+    "tuner",
+    "evaluation",
+    "iteration-proxy",
+    "contention",
+    "baseline",
+    "collectives-tour",
+)
 _LABELS = {
     "hardware": "Hardware",
     "cost": "Cost of communication",
