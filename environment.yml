@@ -18,6 +18,7 @@ dependencies:
   - python-isal>=1.6
   - pyyaml>=6
   - scikit-learn>=1.4
+  - scipy>=1.12
   - seaborn>=0.13
   - pip
   # PyPI's torch brings the NCCL that training jobs use. overlapse itself brings xgboost, on Linux

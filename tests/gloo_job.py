@@ -50,4 +50,7 @@ for step in range(1, 0 if "no-steps" in words else 231):
         os.kill(os.getpid(), signal.SIGKILL)
     if rank == 0 and step in (12, 230):
         print(f"step {step} channels {[answer.channels for answer in answers]}", flush=True)
+# A gloo thread that still holds the last tensors when Python exits would abort the process.
+dist.barrier()
+time.sleep(0.2)
 dist.destroy_process_group()

@@ -19,6 +19,10 @@ def arguments(run, blocks):
     return ["run", "baseline", *small, "-p", "blocks", str(blocks), "--out", str(run)]
 
 
+def stored_blocks(samples):
+    return [record["key"] for record in read_lines(samples) if record["key"].startswith("block")]
+
+
 @contextlib.contextmanager
 def measuring(run, blocks):
     """The command as a terminal's job, and the processes below it, once it has stored a block."""
@@ -33,7 +37,7 @@ def measuring(run, blocks):
         below = []
         try:
             samples = run / "baseline/samples.jsonl"
-            wait_until(lambda: len(read_lines(samples)) > 1 or command.poll() is not None)
+            wait_until(lambda: stored_blocks(samples) or command.poll() is not None)
             assert command.poll() is None, command.stdout.read()
             below = psutil.Process(command.pid).children(recursive=True)
             assert len(below) >= 5  # A kernel, a guard, torchrun and two ranks.
@@ -67,7 +71,7 @@ def test_ctrl_c_ends_every_process_and_the_same_command_resumes(tmp_path):
     assert status(tmp_path) == "complete"
     records = read_lines(samples)
     assert records[: len(kept)] == kept
-    assert [r["key"] for r in records[1:]] == [f"block {n + 1} of {blocks}" for n in range(blocks)]
+    assert stored_blocks(samples) == [f"block {n + 1} of {blocks}" for n in range(blocks)]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
@@ -75,7 +79,7 @@ def test_killing_the_command_ends_every_process(tmp_path, ending):
     with measuring(tmp_path, 10**6) as (command, below):
         command.send_signal(ending)
         wait_until(lambda: not alive(process.pid for process in below))
-    assert len(read_lines(tmp_path / "baseline/samples.jsonl")) > 1
+    assert stored_blocks(tmp_path / "baseline/samples.jsonl")
 
 
 def test_a_dead_rank_ends_the_command_with_its_name(tmp_path):

@@ -38,7 +38,10 @@ def test_light_uses_load_neither_torch_nor_plotting(script):
 
 
 def test_ranks_load_no_plotting_and_notebooks_no_torch():
-    ranks = loaded_by("from overlapse.measure import _iteration, _main, _sampling, _tuning")
+    ranks = loaded_by(
+        "from overlapse.measure import _baseline, _contention, _dense, _evaluation, _iteration;"
+        "from overlapse.measure import _main, _tour, _tuning; from overlapse.online import _join"
+    )
     assert not ranks & PLOTTING_AND_TABLES
     assert "torch" not in loaded_by("from overlapse import *")
 
