@@ -72,7 +72,7 @@ class Plugin:
     """The plugin in this process. Every member of a communicator must switch at the same call."""
 
     def __init__(self, path: Path | None = None, record: bool = True) -> None:
-        """`calls` needs `record`, which nearly doubles the cost of a look-up."""
+        """`calls` needs `record`, which adds about half to the cost of a look-up."""
         self.path = path or plugin_path()
         self._library = ctypes.CDLL(str(self.path))
         self._totals = (c_uint64 * len(Totals._fields))()
