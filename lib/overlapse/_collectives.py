@@ -12,6 +12,7 @@ COLLECTIVES = (
     *("scatter", "gather", "all_to_all", "send_recv"),
 )
 IN_PLACE = ("all_reduce", "broadcast", "reduce")  # torch offers these in no other way.
+REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
 SHARDED = ("all_gather", "reduce_scatter", "scatter", "gather", "all_to_all")
 PRECISIONS = {"fp16": 2, "bf16": 2, "fp32": 4}  # That can be sampled, with their bytes.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from overlapse._errors import OverlapseError
-from overlapse._files import read_text, write_json
+from overlapse._files import lock, read_text, write_json
 from overlapse._version import __version__
 
 FORMAT = 1
@@ -121,12 +120,7 @@ class Run:
 def _locked(folder: Path, wait: bool) -> Iterator[None]:
     handle = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise OverlapseError(f"another process is measuring into {folder}") from None
-        except OSError:
-            pass  # Some cluster file systems have no locks.
+        lock(handle, f"another process is measuring into {folder}", wait)
         yield
     finally:
         os.close(handle)

@@ -5,7 +5,6 @@ JSON-lines file holds what that layout has no column for.
 """
 
 import contextlib
-import fcntl
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from overlapse._errors import OverlapseError
-from overlapse._files import append_line, mend_last_line, read_lines, write_whole
+from overlapse._files import append_line, lock, mend_last_line, read_lines, write_whole
 from overlapse._machine import Machine
 
 FORMAT = 1
@@ -72,12 +71,7 @@ class PartFiles:
                 log = stack.enter_context(self.log.open("a"))
             except OSError as error:
                 raise OverlapseError(f"cannot write {error.filename}: {error.strerror}") from None
-            try:
-                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OverlapseError(f"another process is sampling into {self.table}") from None
-            except OSError:
-                pass  # Some cluster file systems have no locks.
+            lock(log.fileno(), f"another process is sampling into {self.table}")
             yield
 
     def method(self) -> dict[str, Any]:

@@ -1,11 +1,10 @@
 """`read`."""
 
 import argparse
-import io
-import os
 import sys
 
 from overlapse.cli._commands import Commands
+from overlapse.cli._output import show
 
 
 def _read(arguments: argparse.Namespace) -> int:
@@ -21,18 +20,13 @@ def _read(arguments: argparse.Namespace) -> int:
         raise nothing_read(notes)
     if not arguments.csv:
         listings = [] if table is None else [benchmark_listing(table)]
-        text = "\n\n".join(listings + ([log_listing(read_nccl_log(logs))] if logs else [])) + "\n"
+        text = "\n\n".join(listings + ([log_listing(read_nccl_log(logs))] if logs else []))
     elif table is None:
         text = read_nccl_log(logs).calls.to_csv(index=False)
     else:
         text = table.to_csv(index=False, float_format="%.10g")
         notes += [f"{path} is left out: it is an NCCL_DEBUG log; use --log" for path in logs]
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name in a file may not fit the locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        print(text, end="", flush=True)
-    except BrokenPipeError:  # As under `| head`. Python would flush again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    show(text)
     for note in notes:
         print(f"overlapse: {note}", file=sys.stderr)
     return 0

@@ -1,27 +1,17 @@
 """`fit` and `predict`."""
 
 import argparse
-import io
-import os
 import sys
 import warnings
 from pathlib import Path
 
 from overlapse._collectives import format_size, parse_size
 from overlapse.cli._commands import Commands
+from overlapse.cli._output import show
 
 
 def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-def _show(text: str) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name in a file may not fit the locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        print(text.rstrip("\n"), flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fit(arguments: argparse.Namespace) -> int:
@@ -37,7 +27,7 @@ def _fit(arguments: argparse.Namespace) -> int:
     for name in ("min_bytes", "max_bytes"):
         curves[name] = curves[name].map(format_size)
     curves = curves.rename(columns={"min_bytes": "from", "max_bytes": "to"})
-    _show(
+    show(
         f"{curves.to_string(index=False, float_format='{:.2f}'.format)}\n\n"
         f"error_pct is the mean error on sizes left out of the fit. Saved as {arguments.out}."
     )
@@ -56,9 +46,9 @@ def _predict(arguments: argparse.Namespace) -> int:
     asked = (arguments.collective, arguments.nodes, arguments.gpus_per_node, sizes)
     table = model.predict(*asked, dtype=arguments.dtype, gpu=arguments.gpu)
     if arguments.csv:
-        _show(table.to_csv(index=False, float_format="%.10g"))
+        show(table.to_csv(index=False, float_format="%.10g"))
     else:
-        _show(
+        show(
             f"{table.to_string(index=False, float_format='{:.2f}'.format)}\n\n"
             f"low_us to high_us is a 90% interval. From {' and '.join(table.attrs['from'])}."
         )

@@ -2,12 +2,9 @@
 
 import contextlib
 import io
-import json
 import os
 import shlex
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,9 +18,14 @@ from overlapse.doctor._findings import Finding
 from overlapse.doctor._library import Library, check_library
 from overlapse.doctor._variables import check_variables
 from overlapse.formats import _nccl_debug
-from overlapse.launch._detect import advice, choose, detect, library_file, python_environment
-from overlapse.launch._local import launch
-from overlapse.launch._shared_gpu import preloading
+from overlapse.launch._detect import (
+    advice,
+    ask_torch,
+    choose,
+    detect,
+    library_file,
+)
+from overlapse.launch._local import launch, nccl_logs
 from overlapse.tuner._build import compiler, plugin_path
 
 _PAIR_BYTES = 2**24
@@ -33,9 +35,9 @@ def examine(nccl_library: str | None = None, start_ranks: bool = True) -> Iterat
     preload = None if nccl_library is None else library_file(nccl_library)
     found, library = None, None
     try:
-        found = _inspect(preload)
+        found = ask_torch(preload, "overlapse.doctor._inspect")
     except OverlapseError as error:
-        yield Finding("FAILED", "torch", str(error))
+        yield Finding("FAILED", "torch", str(error).removeprefix("torch "))
     if found:
         build = f"CUDA {found['cuda']}" if found["cuda"] else "a CPU build"
         yield Finding("ok", "torch", f"{found['torch']}, {build}, Python {found['python']}")
@@ -52,24 +54,6 @@ def examine(nccl_library: str | None = None, start_ranks: bool = True) -> Iterat
             yield from _two_ranks(found, preload if found["gpus"] else None)
         except OverlapseError as error:
             yield Finding("FAILED", "Two ranks", str(error))
-
-
-def _inspect(library: str | None) -> dict[str, Any]:
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", "overlapse.doctor._inspect"],
-            env=python_environment() | ({"LD_PRELOAD": preloading(library)} if library else {}),
-            capture_output=True,
-            errors="replace",
-            timeout=300,
-        )
-    except subprocess.TimeoutExpired:
-        raise OverlapseError("did not list the GPUs in 5 minutes; try nvidia-smi") from None
-    if done.returncode or (library and "cannot be preloaded" in done.stderr):
-        cause = "\n".join(done.stderr.strip().splitlines()[-3:])
-        raise OverlapseError(f"does not start{f' with {library}' if library else ''}: {cause}")
-    found: dict[str, Any] = json.loads(done.stdout.strip().splitlines()[-1])
-    return found
 
 
 def _hardware(found: dict[str, Any]) -> Iterator[Finding]:
@@ -104,12 +88,11 @@ def _two_ranks(found: dict[str, Any], library: str | None) -> Iterator[Finding]:
     with contextlib.redirect_stdout(io.StringIO()):  # Progress lines would break up the list.
         launch(machine, task, {"size_bytes": _PAIR_BYTES}, samples, stall_seconds=60)
     result = read_lines(samples)[0]["rows"][0]
-    log = "".join(path.read_text(errors="replace") for path in folder.rglob("nccl-rank*.log"))
+    log = nccl_logs(folder)
     if result["wrong"]:
         raise OverlapseError(f"{result['wrong']} elements of a sum were WRONG. Logs: {folder}")
     shutil.rmtree(folder)
-    messages = (line.partition("NCCL INFO ")[2] for line in log.splitlines())
-    transports = sorted({link[0] for text in messages if (link := _nccl_debug.connection(text))})
+    transports = _nccl_debug.transports(log)
     yield Finding(
         "ok",
         "Two ranks",

@@ -83,6 +83,11 @@ def connection(message: str) -> tuple[str, str, str | None] | None:
     return "/".join([match[3], kind, *direct]), match[1], match[2]
 
 
+def transports(text: str) -> list[str]:
+    messages = (line.partition("NCCL INFO ")[2] for line in text.splitlines())
+    return sorted({link[0] for message in messages if (link := connection(message))})
+
+
 def choices(text: str) -> list[Choice]:
     return [
         Choice(_ours(name), int(size), _ours(algorithm), protocol.lower(), int(high) - int(low) + 1)

@@ -5,12 +5,12 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from overlapse._collectives import COLLECTIVES, SHARDED, bus_factor
+from overlapse._collectives import COLLECTIVES, REDUCTIONS, SHARDED, bus_factor
 from overlapse.formats import _measurements as words
 from overlapse.formats._measurements import NoResultError, Reading
 
 _SHARDED = set(SHARDED)
-_REDUCING = {"all_reduce", "reduce_scatter", "reduce"}
+_REDUCING = set(REDUCTIONS)
 _ROOTED = {"broadcast", "reduce", "scatter", "gather"}
 _UNCHECKED_IN_PLACE = {"all_to_all", "send_recv"}
 _ROUNDING = 0.0051  # Of a figure with two decimals.

@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from overlapse._errors import OverlapseError
@@ -14,9 +14,8 @@ from overlapse.formats._calls import Trace
 from overlapse.formats._example_profiler import read_example_profiler
 from overlapse.formats._inspector import read_inspector
 from overlapse.formats._kineto import read_kineto
+from overlapse.formats._sources import Paths as Paths
 from overlapse.formats._stream import BLOCK_BYTES, Unreadable, blocks
-
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 PROGRESS = logging.getLogger("overlapse.traces")
 RESULTS_MARK = "trace-analysis.json"  # A folder with this file holds results, and no traces.

@@ -107,22 +107,23 @@ def shared_probe() -> Iterator[None]:
 def probe(library: str | None) -> dict[str, Any]:
     """What torch finds. Starting it takes seconds, so a study's notebooks share one answer."""
     if PROBE_CACHE not in os.environ:
-        return _ask_torch(library)
+        return ask_torch(library)
     path = Path(os.environ[PROBE_CACHE], hashlib.sha256(str(library).encode()).hexdigest())
     if not path.exists():
-        write_json(path, _ask_torch(library))
+        write_json(path, ask_torch(library))
     found: dict[str, Any] = json.loads(path.read_text())
     return found
 
 
-def _ask_torch(library: str | None) -> dict[str, Any]:
+def ask_torch(library: str | None, module: str = "overlapse.measure._probe") -> dict[str, Any]:
+    """Run a module that prints what torch finds, as JSON, in a process of its own."""
     preload = {"LD_PRELOAD": _shared_gpu.preloading(library)} if library else {}
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "overlapse.measure._probe"],
+            [sys.executable, "-P", "-m", module],
             env=python_environment() | preload,
             capture_output=True,
-            text=True,
+            errors="replace",
             timeout=300,
         )
     except subprocess.TimeoutExpired:

@@ -129,6 +129,11 @@ def _watch(job: Job, guard: "subprocess.Popen[bytes]", log_file: Path) -> str | 
     return _blame.failure(job, log_file) if guard.returncode else None
 
 
+def nccl_logs(folder: Path) -> str:
+    """All that NCCL logged in the launches whose logs are kept under a folder."""
+    return "\n".join(path.read_text(errors="replace") for path in folder.rglob("nccl-rank*.log"))
+
+
 def _keep_nccl_logs(job: Job) -> None:
     """Keep NCCL's logs, with each kind of call once: there is a line for every call."""
     for rank in range(job.machine.ranks):

@@ -12,9 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from overlapse._collectives import IN_PLACE
-
-REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
+from overlapse._collectives import IN_PLACE, REDUCTIONS
 
 
 class Place(NamedTuple):
@@ -48,11 +46,13 @@ def _parts_at_root(whole: Tensor, at: Place) -> list[Tensor] | None:
     return list(whole.chunk(at.ranks)) if at.rank == 0 else None
 
 
-def _exchange(sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]]) -> Call:
+def _ring(send: Tensor, receive: Tensor, at: Place) -> Call:
     def call() -> None:
-        batch = [dist.P2POp(dist.isend, *send) for send in sends]
-        batch += [dist.P2POp(dist.irecv, *receive) for receive in receives]
-        for work in dist.batch_isend_irecv(batch) if batch else []:
+        batch = [
+            dist.P2POp(dist.isend, send, (at.rank + 1) % at.ranks),
+            dist.P2POp(dist.irecv, receive, (at.rank - 1) % at.ranks),
+        ]
+        for work in dist.batch_isend_irecv(batch):
             work.wait()
 
     return call
@@ -104,13 +104,11 @@ OPERATIONS = {
         lambda s, r, at: partial(dist.all_to_all_single, r, s),
         lambda sent, i, at: _joined(sent, i, at, at.rank * at.share),
     ),
-    # A ring: each rank sends to the next.
+    # Each rank sends to the next.
     "send_recv": Operation(
         False,
         False,
-        lambda s, r, at: _exchange(
-            [(s, (at.rank + 1) % at.ranks)], [(r, (at.rank - 1) % at.ranks)]
-        ),
+        _ring,
         lambda sent, i, at: sent((at.rank - 1) % at.ranks, i),
     ),
     # From the first rank to the last, as between two stages of a pipeline.

@@ -4,7 +4,6 @@ import json
 import secrets
 import socket
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ def _host(store: Store, ranks: int, hello: dict[str, Any], seconds: float) -> di
 
 def _visit(store: Store, rank: int, hello: dict[str, Any], seconds: float) -> dict[str, Any]:
     """Answer rank 0's call. A call left by an earlier attempt has an answer without our nonce."""
-    deadline, greeted = time.monotonic() + seconds, set()
+    greeted: set[str] = set()
     answers: list[dict[str, Any]] = []
 
     def answered() -> bool:
@@ -87,9 +86,7 @@ def _visit(store: Store, rank: int, hello: dict[str, Any], seconds: float) -> di
         return bool(answers) and hello["nonce"] in answers[-1]["nonces"]
 
     # Once rank 0 has called, it knows best who is missing, so it gets the time to say so.
-    if not until(answered, deadline - time.monotonic()) and not (
-        greeted and until(answered, seconds)
-    ):
+    if not until(answered, seconds) and not (greeted and until(answered, seconds)):
         return {"problem": f"rank 0 did not answer in {seconds:.0f} s. {_REMEDY}"}
     if answers[-1]["problem"]:
         store.add(f"{answers[-1]['prefix']}told", 1)

@@ -32,7 +32,6 @@ from overlapse.online._watcher import Watcher
 from overlapse.tuner._binding import Plugin, show_to_nccl
 from overlapse.tuner._build import source_digest
 
-_inherited: list[Watcher] = []
 _TUNED_BY = "_OVERLAPSE_RANK_PID"
 _NOT_REPEATABLE = (
     "The script asks for deterministic algorithms, but tuning changes the order of sums by the "
@@ -74,8 +73,7 @@ def leave() -> None:
 def _leave_in_child() -> None:
     """A forked worker must not free the parent's CUDA events: any CUDA call would abort it."""
     if _marks.watcher:
-        _inherited.append(_marks.watcher)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_inherited))  # Not even when Python exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_marks.watcher))  # Not even when Python exits.
     leave()
 
 

@@ -5,10 +5,8 @@ import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from overlapse._collectives import format_size
+from overlapse._collectives import REDUCTIONS, format_size
 from overlapse.plots import _style
-
-_SUMS = ("all_reduce", "reduce_scatter", "reduce")
 
 
 def before_and_after(values: pd.DataFrame, ranks: int, hardware: str) -> Figure:
@@ -20,7 +18,7 @@ def before_and_after(values: pd.DataFrame, ranks: int, hardware: str) -> Figure:
             for row in values[values["when"] == when].to_dict("records"):
                 x, y, value = row["element"], row["rank"], row["value"]
                 origin = (int(value) // 10 - 1) % ranks if value == value else 0
-                colour = "#d9d9d9" if when == "after" and name in _SUMS else colours[origin]
+                colour = "#d9d9d9" if when == "after" and name in REDUCTIONS else colours[origin]
                 axes.add_patch(Rectangle((x - 0.47, y - 0.42), 0.94, 0.84, color=colour))
                 axes.text(x, y, f"{value:.0f}", ha="center", va="center")
             axes.set(xlim=(-0.5, max(4, ranks) - 0.5), ylim=(ranks - 0.5, -0.5), xticks=[])

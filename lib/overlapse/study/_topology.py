@@ -6,6 +6,7 @@ from pathlib import Path
 from overlapse._errors import OverlapseError
 from overlapse.doctor._gpus import check_links, nvidia_smi
 from overlapse.formats import _nccl_debug
+from overlapse.launch._local import nccl_logs
 
 
 def topology(logs: Path) -> list[dict[str, str]]:
@@ -14,12 +15,6 @@ def topology(logs: Path) -> list[dict[str, str]]:
     with contextlib.suppress(OverlapseError):  # Some containers hide the topology.
         links = check_links(nvidia_smi("topo", "-m"))
         rows += [{"what": "Links between GPUs", "found": link.text.rstrip(".")} for link in links]
-    transports = {
-        connection[0]
-        for path in logs.rglob("nccl-rank*.log")
-        for line in path.read_text(errors="replace").splitlines()
-        if (connection := _nccl_debug.connection(line.partition("NCCL INFO ")[2]))
-    }
-    if transports:
-        rows.append({"what": "NCCL's transports", "found": ", ".join(sorted(transports))})
+    if transports := _nccl_debug.transports(nccl_logs(logs)):
+        rows.append({"what": "NCCL's transports", "found": ", ".join(transports)})
     return rows

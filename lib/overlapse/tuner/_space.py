@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, Self
 
+from overlapse._collectives import REDUCTIONS
 from overlapse._settings import DEFAULT, Policy, Position, Rule, Setting
 from overlapse.tuner._binding import Call, Progress
 
 # Tried in waves from many channels to few, since too few cost far more than too many.
 CHANNEL_WAVES = ((16, 12, 8), (6, 4), (3, 2), (1,))
-_REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
 _LL_LIMIT = 8 * 2**20  # LL spends half its traffic on flags, which only small messages can afford.
 _MOST_BANDS = 12
 
@@ -116,7 +116,7 @@ def _bands(calls: Sequence[Call], shapes: dict[int, tuple[int, int]]) -> list[Ba
 def _edge(band: Band, order: list[Band]) -> Position | None:
     """Two calls at either end count, as FSDP's root unit comes just outside its first layer."""
     count = order.count(band)
-    if band.collective in _REDUCTIONS:
+    if band.collective in REDUCTIONS:
         position = Position(first=count, last=count, period=count, ends_step=band == order[-1])
         return position if band in order[-2:] else None
     return Position(first=1, last=1, period=count) if band in order[:2] else None
@@ -176,7 +176,7 @@ class Settings:
         hidden = {slot.band: s for slot, s in settings.items() if not slot.exposed}
         apart = [slot for slot in self.slots if hidden.get(slot.band, DEFAULT) != settings[slot]]
         # Evaluation adds gathers and no reductions, so a count of gathers needs the step's end.
-        needs_end = any(slot.band.collective not in _REDUCTIONS for slot in apart)
+        needs_end = any(slot.band.collective not in REDUCTIONS for slot in apart)
         rules = [
             Rule(**slot.band._asdict(), setting=setting, position=slot.position)
             for slot, setting in settings.items()
