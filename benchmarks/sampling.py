@@ -1,6 +1,6 @@
 """overlapse's times beside nccl-tests', and the fast timer beside the profiler's, in one run.
 
-    python benchmarks/sampling.py [--nccl-tests BUILD_FOLDER] [--nccl-library FILE]
+    python benchmarks/sampling.py [--nccl-tests BUILD_FOLDER] [--nccl-library FILE] [--no-timers]
 
 nccl-tests must be built with MPI. Without it, only the timers are compared.
 """
@@ -32,6 +32,7 @@ def nccl_tests(build: Path, machine: Machine, folder: Path, graphs: bool) -> pd.
     outputs = [folder / f"{name}-{graphs}.txt" for name in COLLECTIVES]
     with gpu_environment(machine) as variables:
         variables |= {"NCCL_TESTS_DEVICE": "0"} if machine.sharing else {}
+        variables["NCCL_GRAPH_REGISTER"] = "0"  # Or a graph's calls skip a copy that others make.
         for name, output in zip(COLLECTIVES, outputs, strict=True):
             command = [*mpirun, str(build / f"{name}_perf"), *sizes, *effort]
             output.write_bytes(
@@ -51,7 +52,15 @@ def against_nccl_tests(build: Path, library: str | None, folder: Path) -> None:
     table = baseline.table("summary").query("setting == 'default'").set_index(cell)[["time_us"]]
     for name, graphs in (("plain", False), ("graphs", True)):
         theirs = nccl_tests(build, machine, folder, graphs).groupby(cell)["time_us"].median()
+        theirs = theirs.reindex(table.index)
         table[f"{name}_us"], table[f"over_{name}"] = theirs, table["time_us"] / theirs
+        small = table.index.get_level_values("size_bytes") < 2**20
+        apart = (table["time_us"] - theirs).abs()
+        near = (apart <= 0.05 * theirs) | small & (apart <= (0.15 * theirs).clip(lower=3))
+        print(
+            f"{name}: {near[~small].sum()} of {(~small).sum()} within 5% from 1 MiB up, and "
+            f"{near[small].sum()} of {small.sum()} within 3 us or 15% below"
+        )
     print(table.round(3).to_string())
 
 
@@ -81,6 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--nccl-tests", type=Path, metavar="BUILD_FOLDER")
     parser.add_argument("--nccl-library", metavar="FILE")
+    parser.add_argument("--no-timers", action="store_true", help="only compare with nccl-tests")
     parser.add_argument("--out", type=Path, help="a new folder that keeps the raw results")
     options = parser.parse_args()
     if detect(nccl_library=options.nccl_library).sharing == "sockets":
@@ -88,7 +98,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.out or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        timers(options.nccl_library, folder)
+        if not options.no_timers:
+            timers(options.nccl_library, folder)
         if options.nccl_tests:
             against_nccl_tests(options.nccl_tests, options.nccl_library, folder)
 

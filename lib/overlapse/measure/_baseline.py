@@ -6,13 +6,16 @@ from typing import Any
 from overlapse._settings import DEFAULT
 from overlapse.measure._blocks import shuffled
 from overlapse.measure._rank import Rank, Row
+from overlapse.measure._sampler import MOST_CALLS
 from overlapse.measure._sweep import Grid, Sweep, distribution
 
 _SINGLE_CALLS = 40
+# Queueing a small call takes ten times as long as running it. So many share the marks' 4 us.
+_MOST_QUEUED = 40
 
 
 def baseline(rank: Rank, *, grid: dict[str, Any], blocks: int, seed: int) -> None:
-    sweep = Sweep(rank, Grid(**grid))
+    sweep = Sweep(rank, Grid(**grid), _MOST_QUEUED if rank.on_gpu else MOST_CALLS)
     sampler, cells = sweep.sampler, sweep.cells
 
     def block(key: str) -> list[Row]:

@@ -19,6 +19,7 @@ from overlapse.measure._operations import OPERATIONS, Place, buffer_sizes, exact
 from overlapse.measure._rank import Rank, Row
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+MOST_CALLS = 100  # In one timing.
 # A sender can finish these without its peer, so they do not line the ranks up.
 _ONE_WAY = ("broadcast", "reduce", "scatter", "gather", "p2p")
 _CHUNK = 2**22  # Elements checked at a time, since their indices take 8 bytes each.
@@ -131,10 +132,10 @@ class Sampler:
         runs = [max(1, min(longest, _RUN_BYTES // max(1, cell.size_bytes))) for cell in cells]
         return self._times_us(list(zip(cells, runs, strict=True)), count)
 
-    def calls_for(self, duration_ms: float, cell: Cell) -> int:
+    def calls_for(self, duration_ms: float, cell: Cell, most: int = MOST_CALLS) -> int:
         # The better of two tries, since one stall of a host would shorten every later timing.
         time_us = min(self.rank.slowest([self.time_us(cell, 2) for _ in range(2)]))
-        return max(2, steps_for(duration_ms, time_us / 1e3))
+        return max(2, steps_for(duration_ms, time_us / 1e3, most))
 
     def _use(self, setting: Setting) -> None:
         if self._tuned:

@@ -9,7 +9,7 @@ from overlapse._settings import DEFAULT, everywhere
 from overlapse.measure import _effect
 from overlapse.measure._blocks import Arm, warm_up
 from overlapse.measure._rank import Rank, Row
-from overlapse.measure._sampler import Cell, Sampler
+from overlapse.measure._sampler import MOST_CALLS, Cell, Sampler
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +24,8 @@ class Grid:
 
 
 class Sweep:
-    def __init__(self, rank: Rank, grid: Grid) -> None:
-        self.rank, self._grid = rank, grid
+    def __init__(self, rank: Rank, grid: Grid, most_calls: int = MOST_CALLS) -> None:
+        self.rank, self._grid, self._most_calls = rank, grid, most_calls
         room = rank.room_bytes() // 2  # For each of two buffers.
         sizes = [size for size in grid.sizes if size <= room]
         if not sizes:
@@ -56,7 +56,7 @@ class Sweep:
         """How many calls make one timing of a cell, which depends on what else runs."""
         if (name, condition) not in self._calls:
             count = self._grid.iterations or self.sampler.calls_for(
-                self._grid.block_ms, self.cells[name]
+                self._grid.block_ms, self.cells[name], self._most_calls
             )
             self._calls[name, condition] = count
         self.rank.beat()
