@@ -14,11 +14,13 @@ import pytest
 
 from made_traces import inspector_line
 from overlapse import OverlapseError, TraceAnalysis, profile, profile_patterns
+from overlapse._machine import Machine
 from overlapse.capture import _tasks, _tools
 from overlapse.capture._options import PATTERNS
 from overlapse.cli._main import main
 from overlapse.formats._traces import read_trace
 from overlapse.launch._mpi import exporting
+from overlapse.study import _profile
 from overlapse.study._profile import _PROGRAM
 from overlapse.study._trace_analysis import EXAMPLE
 from processes import EXAMPLES, OVERLAPSE, torchrun, wait_until
@@ -303,3 +305,12 @@ def test_calls_that_the_example_profiler_dropped_are_counted():
 def test_a_users_own_trace_may_be_called_profile_json():
     Path("profile.json").write_bytes((EXAMPLE / "rank0.json.gz").read_bytes())
     assert len(TraceAnalysis(".").table("ranks")) == 1
+
+
+@pytest.mark.parametrize("launcher", [None, "false"])
+def test_symmetric_memory_is_never_started_on_a_shared_gpu(monkeypatch, launcher):
+    shared = Machine(backend="nccl", ranks=2, gpu="H200", sharing="memory", channel_cap=32)
+    monkeypatch.setattr(_profile, "shared_gpu", lambda *_: shared)
+    ((_, status, _, note, _),) = profile_patterns("symmetric", launcher=launcher, out="run").values
+    assert (status, os.listdir("run")) == ("unavailable", ["patterns.csv"])
+    assert "a GPU for each rank" in note

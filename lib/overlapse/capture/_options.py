@@ -17,7 +17,17 @@ PATTERNS = (
     *("start-up", "ring", "all-reduce", "grouped", "streams", "interleaved"),
     *("cuda-graphs", "registered", "symmetric"),
 )
-NEEDS_A_GPU = dict.fromkeys(("streams", "cuda-graphs", "registered", "symmetric"), "it needs a GPU")
+
+
+def obstacles(*, on_gpu: bool, shared: bool) -> dict[str, str]:
+    """The patterns that must not be started on such a machine, each with the reason."""
+    if not on_gpu:
+        names = ("streams", "cuda-graphs", "registered", "symmetric")
+        return dict.fromkeys(names, "it needs a GPU")
+    # On two ranks sharing an H200 under MPS, with NCCL 2.30.7, it did not end within 40 s.
+    return (
+        {"symmetric": "it needs a GPU for each rank, and may hang a shared one"} if shared else {}
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

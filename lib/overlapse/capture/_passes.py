@@ -12,6 +12,7 @@ from typing import Any
 from overlapse._errors import OverlapseError
 from overlapse._files import write_json
 from overlapse._machine import Machine
+from overlapse._runs import make_folder
 from overlapse._version import __version__
 from overlapse.capture._options import VARIABLE, Options, Window, told
 from overlapse.capture._tasks import Meeting, Task
@@ -80,13 +81,6 @@ def check_unused(path: Path, task: Task, names: Sequence[str]) -> None:
         return
     if taken := [name for name in there if name in names]:
         raise OverlapseError(f"{path} already holds {min(taken)}. Choose another folder.")
-
-
-def make_folder(path: Path) -> None:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OverlapseError(f"cannot make the folder {path}: {error.strerror}") from None
 
 
 @contextlib.contextmanager

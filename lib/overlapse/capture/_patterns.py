@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from overlapse.capture._options import NEEDS_A_GPU, Options
+from overlapse.capture._options import Options, obstacles
 from overlapse.online._marks import mark_step
 
 Step = Callable[[], None]
@@ -231,14 +231,21 @@ def _join(options: Options) -> World:
     return World(rank, ranks, device, options)
 
 
+def _shares_a_gpu(world: World) -> bool:
+    """Also where the launcher arranged it. A call to find out would be in the profile."""
+    return bool(world.options.sharing) or os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") != "0"
+
+
 def main(names: list[str]) -> None:
     world = _join(Options.of_this_process())
     window = world.options.window
     world.summing(world.own(1))  # Opens the communicator.
+    on_gpu = world.device.type == "cuda"
+    known = obstacles(on_gpu=on_gpu, shared=on_gpu and _shares_a_gpu(world))
     for name in names:
         try:
-            if name in NEEDS_A_GPU and world.device.type != "cuda":
-                raise Unavailable(NEEDS_A_GPU[name])
+            if name in known:
+                raise Unavailable(known[name])
             pattern = globals()[f"_{name.replace('-', '_')}"]
             with contextlib.contextmanager(pattern)(world) as step:
                 for _ in range(window.skip + max(1, window.steps)):

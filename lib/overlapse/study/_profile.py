@@ -12,16 +12,9 @@ import pandas as pd
 from overlapse._errors import OverlapseError
 from overlapse._files import write_whole
 from overlapse._machine import Machine
-from overlapse._runs import fresh_path
-from overlapse.capture._options import NEEDS_A_GPU, PATTERNS, PLUGINS, TOOLS, Window, told
-from overlapse.capture._passes import (
-    Capture,
-    Plan,
-    capturing,
-    check_unused,
-    make_folder,
-    scratch_of,
-)
+from overlapse._runs import fresh_path, make_folder
+from overlapse.capture._options import PATTERNS, PLUGINS, TOOLS, Window, obstacles, told
+from overlapse.capture._passes import Capture, Plan, capturing, check_unused, scratch_of
 from overlapse.capture._tasks import Meeting, Task, this_task
 from overlapse.capture._tools import Plugin
 from overlapse.formats._csv import csv_text
@@ -99,7 +92,8 @@ def profile_patterns(
         check_unused(named, task, [_TABLE, *chosen])
     library, known = nccl_library and library_file(nccl_library), dict[str, str]()
     if words := _words(launcher or []):
-        shared = shared_gpu(words, ranks_per_gpu, library)
+        if shared := shared_gpu(words, ranks_per_gpu, library):
+            known = obstacles(on_gpu=True, shared=True)
     elif task.of > 1:
         raise OverlapseError("on several nodes, patterns need a launcher: add -- torchrun ...")
     else:
@@ -152,7 +146,7 @@ def _on_this_machine(
     machine = shared_gpu([], ranks_per_gpu, library) or detect(nccl_library=library)
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={machine.ranks}"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    known = {} if machine.backend == "nccl" else NEEDS_A_GPU
+    known = obstacles(on_gpu=machine.backend == "nccl", shared=bool(machine.sharing))
     return launcher, machine if machine.sharing else None, known
 
 
