@@ -2,13 +2,14 @@
 
 import math
 import random
+import re
 
 import pandas as pd
 import pytest
 
 from overlapse._stats import paired_ratio, t_critical
 from overlapse.measure._blocks import shuffled
-from overlapse.study._pairs import held_out_best
+from overlapse.study._pairs import communication_cost, held_out_best
 
 TRIALS = 1000
 
@@ -93,3 +94,13 @@ def test_an_interval_worked_by_hand():
 )
 def test_critical_values_match_the_tables(freedom, confidence, expected):
     assert t_critical(freedom, confidence) == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_cost_of_communication_follows_the_paired_blocks_under_a_drift():
+    default = [80, 81, 82, 90, 95]
+    alone = [78, 72, 81.5, 81, 86]  # Its median is only 1 ms below the default's.
+    times = pd.DataFrame({"default": default * 4, "compute alone": alone * 4})
+    text = communication_cost(times)
+    cost_ms, step_ms, _, ratio = map(float, re.findall(r"\d+\.?\d*", text)[:4])
+    assert step_ms / (step_ms - cost_ms) == pytest.approx(ratio, abs=1e-3)
+    assert ratio > 1.06

@@ -108,9 +108,9 @@ class IterationProxy(ProxyPhase[IterationParameters]):
         collective, size_bytes = self._rows("check").iloc[0][["collective", "size_bytes"]]
         findings = [
             *self._replay_findings(),
-            f"Compute alone takes {compute:.2f} ms and communication alone {alone:.2f} ms. In "
-            f"series they take {series:.2f} ms, and overlapped {step:.2f} ms.",
-            f"What communication costs the step: {self._answer()['cost']}",
+            f"In the median, compute alone takes {compute:.2f} ms and communication alone "
+            f"{alone:.2f} ms. In series they take {series:.2f} ms, and overlapped {step:.2f} ms.",
+            f"What communication costs the step, block by block: {self._answer()['cost']}",
         ]
         if self._p.workload:
             findings.append(

@@ -45,12 +45,18 @@ def held_out_best(times: pd.DataFrame, confidence: float = 0.95) -> tuple[str, R
     return best, ratio(times.iloc[1::2], "default", best, confidence)
 
 
+def share_saved(speedup: Ratio) -> float:
+    """Of the slower one's time."""
+    return 1 - 1 / speedup.value
+
+
 def communication_cost(times: pd.DataFrame) -> str:
-    step, compute = times["default"].median(), times["compute alone"].median()
-    cost = ratio(times, "default", "compute alone")
+    """All from the paired ratio. Under a drift, the two medians can come from different blocks."""
+    step, cost = times["default"].median(), ratio(times, "default", "compute alone")
     if not cost.wins:
         return f"None that shows: the step takes {cost} the time of compute alone."
+    share = share_saved(cost)
     return (
-        f"{step - compute:.2f} ms of a {step:.2f} ms step ({1 - compute / step:.0%}) under the "
+        f"{share * step:.2f} ms of a {step:.2f} ms step ({share:.0%}) under the "
         f"default, which takes {cost} the time of compute alone."
     )
