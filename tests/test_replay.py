@@ -1,15 +1,19 @@
 """Replaying and tuning workloads on gloo ranks."""
 
 import dataclasses
+import itertools
+import json
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from made_workloads import call, exchange, two_ranks, with_every_call
-from overlapse import IterationProxy, OverlapseError, TraceAnalysis, Tuning, run_study
+from overlapse import IterationProxy, OverlapseError, TraceAnalysis, Tuning, read_policy, run_study
 from overlapse._files import read_lines
 from overlapse._machine import Machine
+from overlapse._runs import Run
 from overlapse.formats._workload_file import write_workload
 from overlapse.launch._tasks import launch
 from overlapse.study._trace_analysis import EXAMPLE
@@ -93,3 +97,26 @@ def test_a_trace_is_no_workload(tmp_path):
     trace = shutil.copy(EXAMPLE / "rank0.json.gz", tmp_path)
     with pytest.raises(OverlapseError, match="`overlapse trace` writes one"):
         Tuning(workload=trace)
+
+
+@pytest.mark.parametrize(("speedup", "offered"), [(1.0, True), (0.8, False), (1.2, False)])
+def test_a_winner_that_only_tied_on_the_replay_is_offered_for_the_job(tmp_path, speedup, offered):
+    run = Run(shutil.copytree(Path(__file__).parent / "data/stored/1/study", tmp_path / "run"))
+    run.record("tuner", parameters={"workload": "gone.json"})
+    winner = "allreduce,1MiB,2MiB,any,any,4,1,2"
+    records = [
+        *(r for r in read_lines(run.samples_file("tuner")) if "search" in r["key"]),
+        {"key": "workload", "rows": [dataclasses.asdict(with_every_call(2**16))]},
+        {"key": "choice", "rows": [{"policy": winner, "calls": []}]},
+    ]
+    for stage, number in itertools.product(("confirm", "verify")[: 1 + (speedup > 1)], range(6)):
+        times = {"default": 10, "default again": 10, "compute alone": 5}
+        times["policy"] = (10 + 0.1 * (-1) ** number) / speedup
+        rows = [{"setting": name, "steps": 1, "step_ms": ms} for name, ms in times.items()]
+        records.append({"key": f"{stage} {number}", "rows": rows})
+    run.samples_file("tuner").write_text("".join(json.dumps(r) + "\n" for r in records))
+
+    tuning = Tuning(from_run=run.path, out=tmp_path / "again")
+    assert ("tuner/candidate.conf" in tuning.save().read_text()) == offered
+    assert read_policy(tuning.out / "tuner/candidate.conf").rules[0].setting.channels == 4
+    assert bool(read_policy(tuning.out / "policy.conf").rules) == (speedup > 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -15,6 +16,8 @@ from overlapse.study import _pairs
 from overlapse.study._parameters import parameter, positive, whole
 from overlapse.study._proxy import ProxyParameters, ProxyPhase
 
+_CANDIDATE = "candidate.conf"
+_WINNER = "The search's winner. The run's policy.conf holds it only if it was confirmed."
 _STAGES = {
     "control": ("confirm", "default again"),
     "confirmation": ("confirm", "policy"),
@@ -55,13 +58,19 @@ class Tuning(ProxyPhase[TuningParameters]):
     def _save_more(self) -> None:
         notes = [f"Tuned on {self.hardware}.", self._answer()["speedup"]]
         write_policy(self._run.policy_file, self.policy, notes=notes)
+        if self._candidate() != Policy():
+            write_policy(self._candidate_file, self._candidate(), notes=[_WINNER, *notes])
+
+    @property
+    def _candidate_file(self) -> Path:
+        return self._run.folder(self._name) / _CANDIDATE
 
     def _launches(self) -> None:
         common = {"shape": self._shape(), "blocks": self._p.blocks, "block_ms": self._p.block_ms}
         self._launch("_tuning:tune", search_seconds=self._p.search_seconds, **common)
         confirmed = self._speedups().get("confirmation")
         if confirmed and confirmed.wins:
-            candidate = self._run.folder(self._name) / "candidate.conf"
+            candidate = self._candidate_file
             write_policy(candidate, self._candidate())
             self._launch("_tuning:verify", candidate, policy_file=str(candidate), **common)
 
@@ -170,17 +179,14 @@ class Tuning(ProxyPhase[TuningParameters]):
                 f"chose: {self._candidate()}."
             )
         if objection := self._objection():
-            findings.append(f"Keep the default: {objection}.")
+            findings += [f"Keep the default: {objection}.", *self._second_chance()]
         else:
-            step = self._times("confirm").median()
             findings.append(
                 f"On fresh blocks it is {speedups['confirmation']} as fast as the default, and "
                 f"loaded from its file in a new launch {speedups['new launch']}."
             )
-            if _pairs.ratio(self._times("confirm"), "default", "compute alone").wins:
-                share = (step["default"] - step["policy"]) / (
-                    step["default"] - step["compute alone"]
-                )
+            if (cost := _pairs.ratio(self._times("confirm"), "default", "compute alone")).wins:
+                share = _pairs.share_saved(speedups["confirmation"]) / _pairs.share_saved(cost)
                 findings.append(f"It removes {share:.0%} of what communication costs the step.")
         if len(calls):
             findings.append(
@@ -196,6 +202,17 @@ class Tuning(ProxyPhase[TuningParameters]):
             + ("a difference, as one run in twenty shows by chance." if alarm else "no win.")
         )
         return findings
+
+    def _second_chance(self) -> list[str]:
+        """A winner that only tied on stand-in kernels can still win beside the job's own."""
+        ran = [gain for stage, gain in self._speedups().items() if stage != "control"]
+        undecided = any(not gain.wins for gain in ran) and all(gain.high >= 1 for gain in ran)
+        if not (self._p.workload and undecided and self._candidate().rules):
+            return []
+        return [
+            "A replay can understate a gain, and the search's winner did not lose. To test it on "
+            f"the job itself, give {self._name}/{_CANDIDATE} to `overlapse tune --start`."
+        ]
 
 
 def _agrees(meant: Setting, used: Setting, default: Setting) -> bool:
