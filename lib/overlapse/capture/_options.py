@@ -24,10 +24,9 @@ def obstacles(*, on_gpu: bool, shared: bool) -> dict[str, str]:
     if not on_gpu:
         names = ("streams", "cuda-graphs", "registered", "symmetric")
         return dict.fromkeys(names, "it needs a GPU")
-    # On two ranks sharing an H200 under MPS, with NCCL 2.30.7, it did not end within 40 s.
-    return (
-        {"symmetric": "it needs a GPU for each rank, and may hang a shared one"} if shared else {}
-    )
+    if shared:  # On two ranks sharing an H200, with NCCL 2.30.7, it did not end within 40 s.
+        return {"symmetric": "it needs a GPU for each rank, and may hang a shared one"}
+    return {}
 
 
 @dataclass(frozen=True, kw_only=True)
