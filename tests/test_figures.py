@@ -94,3 +94,14 @@ def test_show_passes_over_figures_without_data_but_not_over_misspelt_ones(tmp_pa
         baseline.figure("loss")
     with pytest.raises(overlapse.OverlapseError, match="unknown figure 'los'"):
         baseline.show("los")
+
+
+@pytest.mark.parametrize("drawn_between", [False, True])
+def test_a_figure_that_was_changed_after_it_was_shown_is_saved_as_changed(drawn_between):
+    figure = overlapse.Tuning(from_run=STORED / "study").figure("speedup")
+    shown, _ = figure._repr_png_()
+    assert _style.png(figure) is shown
+    figure.axes[0].set_title("mine")
+    if drawn_between:
+        figure.draw_without_rendering()
+    assert _style.png(figure) != shown

@@ -17,7 +17,10 @@ _GUARD = re.compile(r"^'(?=\s*[-+=@])|(?<=[;\t\n])'(?=[ \"]*[-+=@])")
 def csv_text(table: pd.DataFrame) -> str:
     safe = table.rename(columns=_no_formula)
     for name in safe.select_dtypes(exclude=["number", "bool"]):
-        safe[name] = safe[name].astype(object).map(_no_formula)
+        column = safe[name].astype(object)
+        texts = {value for value in column.tolist() if isinstance(value, str)}
+        if any(_no_formula(text) != text for text in texts):
+            safe[name] = column.map(_no_formula)
     return safe.to_csv(index=False, float_format="%.10g")
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import matplotlib
 import seaborn as sns
@@ -23,19 +24,27 @@ BUCKETS = "#029e73"
 _HUES = ["Oranges", "Blues", "Purples", "RdPu", "Greens", "light:#9a9a00", "light:#7a4a21"]
 _FAMILIES = dict(zip(ALGORITHMS, _HUES, strict=True)) | {"": "light:#008b8b"}
 _OTHERS = ["#b3121b", "#e6b800", "#6a3d9a", "#17becf", "#e377c2", "#8c564b", "#7f7f00", "#5f7f9f"]
+_DRAWN: WeakKeyDictionary[Figure, bytes] = WeakKeyDictionary()
 
 
 class _NotebookFigure(Figure):
     """Shows in a notebook without pyplot, whose global list of figures would leak them."""
 
-    def _repr_png_(self) -> bytes:
-        return png(self, dpi=100)
+    def draw(self, renderer: Any) -> None:
+        _DRAWN.pop(self, None)  # Drawing clears the mark of a change.
+        super().draw(renderer)
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return png(self), {"width": round(100 * self.get_figwidth())}
 
 
-def png(figure: Figure, dpi: int = 130) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=dpi)
-    return buffer.getvalue()
+def png(figure: Figure) -> bytes:
+    """Drawn once for the notebook and its file. Any change to a figure marks it as stale."""
+    if figure.stale or figure not in _DRAWN:
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="png", dpi=130)
+        _DRAWN[figure], figure.stale = buffer.getvalue(), False
+    return _DRAWN[figure]
 
 
 @contextmanager
