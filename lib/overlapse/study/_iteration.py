@@ -127,8 +127,8 @@ class IterationProxy(ProxyPhase[IterationParameters]):
                 name, gain = _pairs.held_out_best(times[list(rows["setting"])])
                 best = rows.set_index("setting")["busbw_gb_s"][name]
                 verdict = (
-                    f"The shortest step comes from {name} ({best:.3g} GB/s): {gain} as fast as the "
-                    "default, on blocks that played no part in choosing it."
+                    f"Half of the blocks chose {name} ({best:.3g} GB/s) for its step time, and in "
+                    f"the other half it is {gain} as fast as the default."
                     if gain.wins
                     else f"No {knob} shortens the default's step beyond noise."
                 )
