@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import fcntl
+import gzip
 import json
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,16 +20,27 @@ def read_text(path: Path, most_bytes: int = 2**24) -> str:
     return decoded(_read_bytes(path, most_bytes))
 
 
-def _read_bytes(path: Path, most_bytes: int) -> bytes:
+def read_samples(path: Path) -> bytes:
+    """A JSON-lines file as it was written, also if it has been gzipped since."""
+    return _read_bytes(path, _MOST_SAMPLE_BYTES, packed=path.suffix == ".gz")
+
+
+def _read_bytes(path: Path, most_bytes: int, packed: bool = False) -> bytes:
+    """In pieces, since a single read reserves memory for all that it may return."""
+    data = bytearray()
     try:
-        with path.open("rb") as file:
+        with gzip.open(path) if packed else path.open("rb") as file:
             fits = os.fstat(file.fileno()).st_size <= most_bytes  # A pipe's size is 0.
-            data = file.read(most_bytes + 1) if fits else b""
+            while fits and (piece := file.read(2**20)):
+                data += piece
+                fits = len(data) <= most_bytes
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise OverlapseError(f"{path} is a damaged gzip file: {error}") from None
     except OSError as error:
         raise OverlapseError(f"cannot read {path}: {error.strerror}") from None
-    if not fits or len(data) > most_bytes:
+    if not fits:
         raise too_large(path, most_bytes)
-    return data
+    return bytes(data)
 
 
 def too_large(path: Path, most_bytes: int) -> OverlapseError:
@@ -124,7 +137,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
         return []
     except OSError:
         pass  # Reading names the cause.
-    *lines, rest = _read_bytes(path, _MOST_SAMPLE_BYTES).split(b"\n")
+    *lines, rest = read_samples(path).split(b"\n")
     records = []
     for number, line in enumerate([*lines, rest], 1):
         try:

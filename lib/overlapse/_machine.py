@@ -28,6 +28,7 @@ class Machine:
     cpu: str = ""
     cores: int = 0
     source: str | None = None  # The files that were read in place of measuring.
+    recorded: str | None = None  # The date, if the samples came with overlapse.
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -40,6 +41,10 @@ class Machine:
 
     @property
     def label(self) -> str:
+        return f"{self._name}, recorded {self.recorded}" if self.recorded else self._name
+
+    @property
+    def _name(self) -> str:
         if self.source:
             return f"{self.ranks} x {self.gpu or 'unnamed device'}, from {self.source}"
         spread = f" on {self.nodes} nodes" if self.nodes > 1 else ""

@@ -15,6 +15,7 @@ from overlapse._files import cannot_write, is_full, lock, read_text, write_json
 from overlapse._version import __version__
 
 FORMAT = 1
+EXAMPLE = Path(__file__).parent / "data" / "example"  # tools/record_example.py fills it.
 _ENTRY = {
     "status": str,
     "hardware": str,
@@ -56,7 +57,12 @@ class Run:
 
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> Run:
+        """A saved run. `example` is the recorded study, unless the user has a run of that name."""
         run = cls(path)
+        if os.fspath(path) == EXAMPLE.name and not run.manifest_file.exists():
+            run = cls(EXAMPLE)
+            if not run.manifest_file.is_file():
+                raise OverlapseError("this copy of overlapse holds no recorded study")
         if not run.manifest_file.is_file():
             raise OverlapseError(f"{run.path} is no run folder: it has no manifest.json")
         run.parts()
@@ -112,6 +118,14 @@ class Run:
 
     def samples_file(self, name: str) -> Path:
         return self.path / name / "samples.jsonl"
+
+    def packed_samples_file(self, name: str) -> Path:
+        return self.path / name / "samples.jsonl.gz"
+
+    def saved_samples_file(self, name: str) -> Path:
+        """For reading only. The recorded study keeps its samples gzipped."""
+        plain, packed = self.samples_file(name), self.packed_samples_file(name)
+        return packed if packed.exists() and not plain.exists() else plain
 
     def measuring(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Keep a second process from adding samples at the same time."""

@@ -27,6 +27,7 @@ _ORDER = (
     "regressors",
 )
 _LABELS = {
+    "recorded": "Recorded",
     "hardware": "Hardware",
     "cost": "Cost of communication",
     "setting": "Chosen policy",
@@ -55,6 +56,13 @@ def answer(run: Run) -> dict[str, str]:
         lines |= section["answer"]
     labels = dict.fromkeys(section["entry"]["hardware"] for section in sections)
     lines["hardware"] = "; ".join(labels)
+    if recorded := [s["name"] for s in sections if s["entry"]["machine"].get("recorded")]:
+        which = "" if len(recorded) == len(sections) else f" for {', '.join(recorded)}"
+        lines["recorded"] = (
+            f"The samples{which} came with overlapse. To measure this machine, leave out --from."
+        )
+    if "tuner" in recorded:  # Its policy is for another machine.
+        lines.pop("use", None)
     if lines.get("use") == "plugin":
         lines["use"] = (
             'export NCCL_TUNER_PLUGIN="$(overlapse plugin)" '

@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeVar
 import pandas as pd
 
 from overlapse._errors import OverlapseError
-from overlapse._files import read_lines, write_whole
+from overlapse._files import read_lines, read_samples, write_whole
 from overlapse._machine import Machine
 from overlapse._runs import Run
 from overlapse.launch._allocation import current_allocation
@@ -126,7 +126,7 @@ class Phase(Results, Generic[P]):
 
     @property
     def _samples_file(self) -> Path:
-        return (self._source or self._run).samples_file(self._name)
+        return (self._source or self._run).saved_samples_file(self._name)
 
     @cached_property
     def _records(self) -> list[dict[str, Any]]:
@@ -197,9 +197,9 @@ class Phase(Results, Generic[P]):
             self._run.record(self._name, allocations=[*earlier, allocation.description()])
 
     def _copy(self, source: Run) -> None:
-        entry, samples = self._finished_entry(source), source.samples_file(self._name)
+        entry, samples = self._finished_entry(source), source.saved_samples_file(self._name)
         if not samples.is_file():
             raise OverlapseError(f"{samples} is missing")
         self._run.record(self._name, **entry | {"status": "unfinished"})
-        write_whole(self._run.samples_file(self._name), samples.read_bytes())
+        write_whole(self._run.samples_file(self._name), read_samples(samples))
         self._run.record(self._name, status="complete", redrawn=True)

@@ -35,15 +35,17 @@ def run_study(
     names = list(map(str, [notebooks] if isinstance(notebooks, str | os.PathLike) else notebooks))
     parameters = dict(parameters or {})
     out, from_run = parameters.pop("out", out), parameters.pop("from_run", from_run)
+    source = None
     if from_run is None:
         plan = measuring_plan(names, preset, parameters)
     elif preset or parameters:
         raise OverlapseError("a saved run is redrawn with its own parameters: leave the others out")
     else:
-        plan = _redrawing(Run.existing(from_run), names)
+        source = Run.existing(from_run)
+        plan = _redrawing(source, names)
     run = Run.writable(out)
-    if from_run is not None and not names and PART in Run(from_run).parts():
-        redraw_job(Run(from_run), run)
+    if source and not names and PART in source.parts():
+        redraw_job(source, run)
     try:
         run_plan(plan, run)
     except KeyboardInterrupt:
