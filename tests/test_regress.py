@@ -1,9 +1,11 @@
 """Latency models: what they learn from made-up clusters with a known truth, and real ones."""
 
+import importlib
 import io
 import json
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -291,3 +293,16 @@ def test_two_published_node_counts_predict_a_third():
         "all_gather", nodes=8, gpus_per_node=1, size_bytes=truth["shape"] * 2 * 8
     )
     assert (answer["time_us"] / truth["dur(us)"] - 1).abs().mean() < 0.05
+
+
+def test_fitting_in_threads_leaves_the_callers_warning_filters_alone(tmp_path, recwarn):
+    sizes = np.arange(1, 201) * 2**16
+    pd.concat([rows(nodes, sizes=sizes) for nodes in (1, 2, 3, 4)]).to_csv(tmp_path / "a.csv")
+    importlib.import_module("overlapse.regress._fit")  # SciPy adds filters as it loads.
+    before, interval = list(warnings.filters), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        fit_latency(tmp_path / "a.csv", threads=4)
+    finally:
+        sys.setswitchinterval(interval)
+    assert warnings.filters == before and not recwarn.list

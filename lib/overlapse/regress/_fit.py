@@ -4,6 +4,7 @@ import contextlib
 import os
 import textwrap
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -81,18 +82,14 @@ def fit(
         return curve, dict.fromkeys(tables, tree) | own
 
     curves, settings, notes = [], Settings(), list(samples.notes)
-    pool = ThreadPoolExecutor(threads or min(os.cpu_count() or 1, _MOST_THREADS))
-    try:
-        with threadpool_limits(1):
-            jobs = [pool.submit(one, *group) for group in groups]
-            for done, (job, (key, rows)) in enumerate(zip(jobs, groups, strict=True), 1):
-                curve, own = job.result()
-                curves.append(curve)
-                settings |= own
-                notes += _doubts(curve, rows, own) + _doubts_above(curve)
-                say(f"[{done}/{len(groups)}] {key}: {curve.model}")
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with _pool(threads) as pool:
+        jobs = [pool.submit(one, *group) for group in groups]
+        for done, (job, (key, rows)) in enumerate(zip(jobs, groups, strict=True), 1):
+            curve, own = job.result()
+            curves.append(curve)
+            settings |= own
+            notes += _doubts(curve, rows, own) + _doubts_above(curve)
+            say(f"[{done}/{len(groups)}] {key}: {curve.model}")
     if given and not any(table in given or table.pooled in given for table in settings):
         table, regressor = next(iter(given.items()))
         notes.append(
@@ -103,6 +100,23 @@ def fit(
         borrowed = regressor._replace(error=None, binding=False)
         settings.setdefault(table.pooled, samples.settings.get(table.pooled, borrowed))
     return LatencyModel(curves, notes, _store.Origin(samples, settings))
+
+
+@contextlib.contextmanager
+def _pool(threads: int | None) -> Iterator[ThreadPoolExecutor]:
+    """scikit-learn swaps the process's warning filters as it works, which threads can leave empty.
+
+    It then complains of that for every tree. So the filters are restored, and other warnings wait.
+    """
+    pool = ThreadPoolExecutor(threads or min(os.cpu_count() or 1, _MOST_THREADS))
+    with warnings.catch_warnings(record=True) as caught, threadpool_limits(1):
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+    for one in caught:
+        if "sklearn.utils.parallel.delayed" not in str(one.message):
+            warnings.warn_explicit(one.message, one.category, one.filename, one.lineno)
 
 
 def fitted_once(folder: Path, progress: Progress | None) -> LatencyModel:
