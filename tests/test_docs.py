@@ -33,7 +33,7 @@ def documented():
 def needs_only_files(words):
     """The commands that start ranks have tests of their own, at smaller sizes."""
     return words[0] in ("read", "trace", "fit", "predict", "whatif", "init") or bool(
-        {"--from", "files"} & set(words)
+        {"--from", "paths"} & set(words)
     )
 
 

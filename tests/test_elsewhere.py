@@ -45,7 +45,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         ("run --on modal --gpu L4:2 --ranks 4", "4 ranks do not fit on 2 GPUs"),
         ("run --on modal --nccl-library nowhere.so", "nowhere.so is no libnccl.so.2"),
         ("run tuner --on modal -p workload nowhere.json", "nowhere.json"),
-        ("run baseline --on modal -p files a.txt", "baseline would only read files"),
+        ("run baseline --on modal -p paths a.txt", "baseline would only read files"),
         ("run regressors --on slurm", "regressors would only read files"),
         ("sample --nodes 2 p2p", "--nodes needs --on slurm"),
         ("sample --on slurm nothing", "nothing is no file"),

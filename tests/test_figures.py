@@ -70,7 +70,7 @@ def test_settings_differ_in_colour_and_channels_change_none():
 def test_a_label_is_never_a_formula_and_keeps_its_colour(tmp_path):
     label, file = "$x^{$", table_file(tmp_path / "$y_{$.csv", math.sqrt)
     files = [f"{label}={file}", f"$={file}"]
-    baseline = measured(overlapse.Baseline, files=files, out=tmp_path / "run")
+    baseline = measured(overlapse.Baseline, paths=files, out=tmp_path / "run")
     colours = set()
     for figure in map(baseline.figure, baseline.figure_names):
         assert label in texts(figure)
@@ -82,7 +82,7 @@ def test_a_label_is_never_a_formula_and_keeps_its_colour(tmp_path):
 def test_a_heatmap_of_many_sizes_keeps_the_worst(tmp_path, worst, shown):
     default = table_file(tmp_path / "a.csv", lambda size: size * (3 if size == worst else 1))
     files = [str(default), f"ring={table_file(tmp_path / 'b.csv', float)}"]
-    baseline = measured(overlapse.Baseline, files=files, out=tmp_path / "run")
+    baseline = measured(overlapse.Baseline, paths=files, out=tmp_path / "run")
     assert {"3.00", shown} <= set(texts(baseline.figure("loss")))
 
 

@@ -27,7 +27,7 @@ def test_labelled_files_become_settings_in_an_executed_notebook(tmp_path):
     ring = table_file(tmp_path / "a.csv", lambda size: 20 + size / 1e5)
     tree = table_file(tmp_path / "b.csv", lambda size: 10 + size / 5e4)
     files = [ring, f"ring={ring}", f"Tree={tree}"]
-    out = run_study("baseline", parameters={"files": files}, out=tmp_path / "run") / "baseline"
+    out = run_study("baseline", parameters={"paths": files}, out=tmp_path / "run") / "baseline"
     model = pd.read_csv(out / "model.csv").iloc[0]
     assert (model.latency_us, model.model_algbw_gb_s) == pytest.approx((20, 100))
     assert model.hardware == "2 x unnamed device, from 2 files"
@@ -42,7 +42,7 @@ def test_labelled_files_become_settings_in_an_executed_notebook(tmp_path):
 
 def test_parameters_select_rows_and_what_is_left_out_or_changed_is_told(tmp_path):
     files = [f"auto={table_file(tmp_path / f'{n}.csv', math.sqrt, n)}" for n in (1, 2)]
-    baseline = Baseline(files=files, max_size="1KiB", out=tmp_path)
+    baseline = Baseline(paths=files, max_size="1KiB", out=tmp_path)
     samples = baseline.measure()
     assert list(zip(samples["size_bytes"], samples["setting"], strict=True)) == [
         (256, "default"),
@@ -51,7 +51,7 @@ def test_parameters_select_rows_and_what_is_left_out_or_changed_is_told(tmp_path
     assert "1.csv are left out: one rank" in " ".join(baseline.findings())
     table_file(tmp_path / "2.csv", math.log)
     with pytest.raises(OverlapseError, match="other contents in its files"):
-        Baseline(files=files, max_size="1KiB", out=tmp_path)
+        Baseline(paths=files, max_size="1KiB", out=tmp_path)
 
 
 def test_files_that_cannot_be_compared_are_refused(tmp_path):
@@ -65,13 +65,13 @@ def test_files_that_cannot_be_compared_are_refused(tmp_path):
         (Contention, [f"high={two}"], "needs an idle file"),
     ]:
         with pytest.raises(OverlapseError, match=reason):
-            phase(files=files, out=tmp_path / "run")
+            phase(paths=files, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
 def test_no_folder_is_made_before_there_is_something_to_keep(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    baseline = Baseline(files=[table_file("a.csv", math.sqrt)])
+    baseline = Baseline(paths=[table_file("a.csv", math.sqrt)])
     for too_soon in (baseline.findings, baseline.save):
         with pytest.raises(OverlapseError, match="call measure"):
             too_soon()
@@ -86,17 +86,17 @@ def test_no_folder_is_made_before_there_is_something_to_keep(tmp_path, monkeypat
 def test_one_rank_runs_are_never_shown_as_bandwidth(tmp_path):
     path = PUBLISHED / "phase1-baseline/a100-8gpu/results/baseline_auto.out"
     with pytest.raises(OverlapseError, match="no sound row"):
-        Baseline(files=[str(path)], out=tmp_path)
+        Baseline(paths=[str(path)], out=tmp_path)
 
 
 @published
 def test_the_published_a100_runs_give_their_known_peak_and_slowdown(tmp_path):
     idle = PUBLISHED / "phase1-baseline/a100-8gpu-new/results/results_8gpu_allreduce.txt"
-    baseline = Baseline(files=[str(idle)], out=tmp_path)
+    baseline = Baseline(paths=[str(idle)], out=tmp_path)
     baseline.measure()
     assert "peaks at 167.53 GB/s at 128 MiB" in baseline.findings()[0]
     stressed = PUBLISHED.glob("phase2-contention/*a100*/**/*.txt")
-    contention = Contention(files=[f"idle={idle}", *map(str, stressed)], out=tmp_path)
+    contention = Contention(paths=[f"idle={idle}", *map(str, stressed)], out=tmp_path)
     contention.measure()
     assert "1.18/21.04/37.00x its idle time over all sizes" in contention.findings()[0]
     assert "/10.75/17.14x at 128 MiB" in contention.findings()[0]

@@ -57,7 +57,7 @@ class Baseline(Phase[SweepParameters]):
     _parameter_type = SweepParameters
 
     def _import(self, asked: SweepParameters) -> tuple[Machine, list[dict[str, Any]]] | None:
-        if asked.files is None:
+        if asked.paths is None:
             return None
         return import_files(asked, "setting", _setting)
 

@@ -86,7 +86,7 @@ class Contention(Phase[ContentionParameters]):
     _parameter_type = ContentionParameters
 
     def _import(self, asked: ContentionParameters) -> tuple[Machine, list[dict[str, Any]]] | None:
-        if asked.files is None:
+        if asked.paths is None:
             return None
         machine, records = import_files(asked, "stress", _level)
         cells: dict[bool, set[tuple[Any, ...]]] = {True: set(), False: set()}

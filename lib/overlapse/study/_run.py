@@ -89,7 +89,7 @@ def measuring_plan(names: Sequence[str], preset: str | None, parameters: Mapping
 
 def asked_ranks(notebook: Notebook, values: Mapping[str, Any]) -> int | None:
     """What a notebook's parameters say of its rank count, before it is sent to a machine."""
-    if values.get("files") or "ranks" not in notebook.parameter_type.names():
+    if values.get("paths") or "ranks" not in notebook.parameter_type.names():
         raise OverlapseError(f"{notebook.name} would only read files, so leave out --on")
     if values.get("workload"):
         return read_workload(values["workload"]).ranks

@@ -40,7 +40,7 @@ class SweepParameters(Parameters):
     block_ms: float | None = parameter(None, checks.positive)
     warmup: int = parameter(1, whole(1, 200))
     iterations: int | None = parameter(None, whole(1, 500))
-    files: tuple[str, ...] | None = parameter(None, several(checks.path))
+    paths: tuple[str, ...] | None = parameter(None, several(checks.path))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,7 +111,7 @@ def import_files(
     record holds notes on what was left out.
     """
     tables, notes = [], []
-    for entry in asked.files or ():
+    for entry in asked.paths or ():
         name, _, path = ("", "", entry) if Path(entry).exists() else entry.rpartition("=")
         table, own_notes = read_with_notes(path)
         notes += own_notes
