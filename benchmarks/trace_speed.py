@@ -24,9 +24,10 @@ from typing import NamedTuple
 import psutil
 
 TRACELENS = """
-import sys
+import os, sys
 from TraceLens import NcclAnalyser
-analyser = NcclAnalyser(sys.argv[1:], len(sys.argv) - 1)
+pool = {"use_multiprocessing": True} if os.environ.get("POOL") else {}
+analyser = NcclAnalyser(sys.argv[1:], len(sys.argv) - 1, **pool)
 analyser.build_df_long()
 calls = analyser.build_df_nccl_implicit_sync_cat()
 analyser.build_df_summary_nccl_implicit_sync_cat().to_csv("summary.csv")
@@ -124,6 +125,9 @@ def main() -> None:
     parser.add_argument("source", type=Path, help="one rank's real trace or log")
     parser.add_argument("--peer", type=Path, help="default: time overlapse alone")
     parser.add_argument("--peer-python", default=sys.executable, help="has the peer's packages")
+    parser.add_argument(
+        "--peer-pool", action="store_true", help="also time TraceLens with use_multiprocessing"
+    )
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--megabytes", type=float, default=100, help="for each rank")
     parser.add_argument("--repeats", type=int, default=3)
@@ -153,6 +157,8 @@ def main() -> None:
             else:
                 command = [python, "-c", TRACELENS, *map(str, paths)]
                 tools["TraceLens"] = command, {"PYTHONPATH": peer}
+                if options.peer_pool:
+                    tools["its pool"] = command, {"PYTHONPATH": peer, "POOL": "1"}
         costs: dict[str, list[Cost]] = {tool: [] for tool in tools}
         for _ in range(options.repeats):
             for tool, (command, environment) in tools.items():
@@ -163,8 +169,9 @@ def main() -> None:
     print(f"{'':12}{'wall_s':>10}{'cpu_s':>10}{'peak_mib':>10}")
     for tool, cost in zip(costs, medians, strict=True):
         print(f"{tool:12}{cost.wall_s:10.2f}{cost.cpu_s:10.2f}{cost.peak_mib:10.0f}")
-    if options.peer:
-        print(f"{'ratio':12}" + "".join(f"{b / a:9.1f}x" for a, b in zip(*medians, strict=True)))
+        if tool != "overlapse":
+            ratios = (theirs / own for own, theirs in zip(medians[0], cost, strict=True))
+            print(f"{'  ratio':12}" + "".join(f"{ratio:9.1f}x" for ratio in ratios))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from overlapse.formats._calls import Trace
 from overlapse.formats._example_profiler import read_example_profiler
 from overlapse.formats._inspector import read_inspector
 from overlapse.formats._kineto import read_kineto
+from overlapse.formats._side_by_side import read_each
 from overlapse.formats._sources import Paths as Paths
 from overlapse.formats._stream import BLOCK_BYTES, Unreadable, blocks
 
@@ -62,25 +63,32 @@ def read_trace(path: Path, block_bytes: int = BLOCK_BYTES) -> Trace:
 def read_traces(paths: Paths) -> tuple[list[Trace], list[str]]:
     """The traces, and a sentence for each path that gave none. No trace at all is an error."""
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    traces, skipped, seen = [], [], set()
+    named: dict[str, Path | str] = {}  # Each file once, or why a path names none.
     for text in (os.fspath(path) for path in given):
-        files = list(_files(text))
-        if not files:
+        if not (files := list(_files(text))):
             cause = "holds no file" if os.path.isdir(text) else "does not exist"
-            skipped.append(f"{text} {cause}.")
+            named[text] = f"{text} {cause}."
         for path in files:
-            if (real := os.path.realpath(path)) not in seen:
-                seen.add(real)
-                PROGRESS.info("Reading %a", str(path))
-                try:
-                    traces.append(read_trace(path))
-                except Unreadable as error:
-                    skipped.append(f"{path} {error}.")
+            named.setdefault(os.path.realpath(path), path)
+    files = [path for path in named.values() if isinstance(path, Path)]
+    read = iter(
+        read_each(_trace_or_why, files, lambda path: PROGRESS.info("Reading %a", str(path)))
+    )
+    found = [next(read) if isinstance(path, Path) else path for path in named.values()]
+    traces = [trace for trace in found if isinstance(trace, Trace)]
+    skipped = [why for why in found if isinstance(why, str)]
     if not traces:
         more = [f"and {len(skipped) - 20} more."] if len(skipped) > 20 else []
         causes = [*skipped[:20], *more] or ["no path was given."]
         raise OverlapseError("\n  ".join(["no trace could be read:", *causes]))
     return traces, skipped
+
+
+def _trace_or_why(path: Path) -> Trace | str:
+    try:
+        return read_trace(path)
+    except Unreadable as error:
+        return f"{path} {error}."
 
 
 def _files(text: str) -> Iterator[Path]:

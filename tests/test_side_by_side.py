@@ -1,0 +1,84 @@
+"""Traces that helper processes read come out as if one process had read them all."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+
+from overlapse import TraceAnalysis
+from overlapse.formats import _side_by_side
+from overlapse.formats._side_by_side import read_each
+from overlapse.study._trace_analysis import EXAMPLE
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """Six files of one size, which are enough for three readers."""
+    monkeypatch.setattr(_side_by_side, "LEAST_BYTES", 1)
+    monkeypatch.setattr(_side_by_side, "cores", lambda: 3)
+    monkeypatch.setenv("READER", str(os.getpid()))
+    monkeypatch.chdir(tmp_path)
+    for name in "abcdef":
+        Path(name).write_text(name)
+    return list(map(Path, "abcdef"))
+
+
+def in_a_helper():
+    return os.environ["READER"] != str(os.getpid())
+
+
+def text_and_reader(path):
+    print("What a reader prints is no result.")
+    return path.read_text(), os.getpid()
+
+
+def dying(path):
+    if path.name == "e" and in_a_helper():
+        os.kill(os.getpid(), signal.SIGKILL)
+    return path.read_text()
+
+
+def interrupted(path):
+    if in_a_helper():
+        time.sleep(600)
+    raise KeyboardInterrupt
+
+
+def test_results_keep_their_order_and_a_descriptor_stays_here(files):
+    told = []
+    with open("a") as file:
+        given = [*files, Path(f"/dev/fd/{file.fileno()}")]
+        texts, readers = zip(*read_each(text_and_reader, given, told.append), strict=True)
+    assert "".join(texts) == "abcdefa" and sorted(told) == sorted(given)
+    assert len(set(readers)) == 3 and readers[-1] == os.getpid()
+
+
+@pytest.mark.parametrize("python", [sys.executable, "/nowhere/python", shutil.which("false")])
+def test_what_a_helper_fails_to_deliver_is_still_read(files, monkeypatch, python):
+    monkeypatch.setattr(sys, "executable", python)
+    assert read_each(dying, files, print) == list("abcdef")
+
+
+def test_an_interrupt_leaves_no_helper(files):
+    before = set(psutil.Process().children())
+    with pytest.raises(KeyboardInterrupt):
+        read_each(interrupted, files, print)
+    assert set(psutil.Process().children()) == before
+
+
+def test_an_analysis_is_the_same_with_helpers(files, monkeypatch):
+    Path("cut.json.gz").write_bytes((EXAMPLE / "rank0.json.gz").read_bytes()[:9000])
+    paths = [EXAMPLE, "cut.json.gz", *files, "missing"]
+    shared = TraceAnalysis(paths)
+    monkeypatch.setattr(_side_by_side, "cores", lambda: 1)
+    alone = TraceAnalysis(paths)
+    for name in alone.table_names:
+        pd.testing.assert_frame_equal(shared.table(name), alone.table(name))
+    assert shared.problems() == alone.problems() and len(alone.problems()) >= 8
+    assert shared.workload() == alone.workload()
