@@ -1,5 +1,6 @@
 """Comparing runs: the ratios, where intervals come from, and the notebook."""
 
+import json
 import math
 import random
 from pathlib import Path
@@ -116,6 +117,7 @@ def test_the_notebook_runs_on_its_example(tmp_path):
     with kernels():
         execute(notebook, tmp_path / "done.ipynb", {"out": str(tmp_path)})
     done = (tmp_path / "done.ipynb").read_text()
-    assert done.count('"image/png"') == 3
+    outputs = [output for cell in json.loads(done)["cells"] for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
     ratio = pd.read_csv(tmp_path / "comparison-differences.csv")["ratio"].map(math.log).mean()
     assert f"all_gather takes {math.exp(ratio):.3f}x the time of all_reduce" in done
