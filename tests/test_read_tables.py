@@ -180,3 +180,12 @@ def test_text_from_a_file_does_not_steer_the_terminal(tmp_path, capsys):
     (tmp_path / "rows.csv").write_text(rows)
     assert main(["read", str(tmp_path)]) == 0
     assert "gpu A?[2JB" in capsys.readouterr().out
+
+
+def test_a_strange_element_type_keeps_its_rows_and_is_named_once(read):
+    rows = "".join(
+        f"all_reduce,2,{size},9,{name}\n" for size in (8, 16) for name in ("Half", "flaot")
+    )
+    with pytest.warns(UserWarning, match="'flaot' is no known element type") as caught:
+        table = read("collective,ranks,size_bytes,time_us,dtype\n" + rows)
+    assert list(table["dtype"]) == ["fp16", "flaot"] * 2 and len(caught) == 1

@@ -21,6 +21,7 @@ from overlapse.formats import (
     _sources,
 )
 from overlapse.formats import _measurements as words
+from overlapse.formats._dtypes import ELEMENT_BYTES
 from overlapse.formats._measurements import NoResultError, Reading
 from overlapse.formats._nccl_tests_run import tabulate
 from overlapse.formats._sources import Paths
@@ -90,8 +91,15 @@ def survey(paths: Paths, collective: str | None = None, first: Reader | None = N
             notes.append(f"{path} holds no result: {error}")
         else:
             rows += [_completed({"source": str(path), "run": 1} | row) for row in reading.rows]
-            notes += [f"{path}: {note}" for note in dict.fromkeys(reading.notes)]
+            own = reading.notes + _strange_types(reading)
+            notes += [f"{path}: {note}" for note in dict.fromkeys(own)]
     return Found(_table(rows) if rows else None, notes, logs)
+
+
+def _strange_types(reading: Reading) -> list[str]:
+    named = {row.get("dtype") or words.UNKNOWN for row in reading.rows}
+    strange = sorted(named - {*ELEMENT_BYTES, words.UNKNOWN})[:_MOST_CAUSES]
+    return [f"{name[:40]!r} is no known element type; its rows keep that name" for name in strange]
 
 
 def _files(path: Path) -> list[Path]:
