@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from overlapse._collectives import format_size
 from overlapse._errors import OverlapseError
 
 _MOST_SAMPLE_BYTES = 2**30
@@ -44,10 +45,8 @@ def _read_bytes(path: Path, most_bytes: int, packed: bool = False) -> bytes:
 
 
 def too_large(path: Path, most_bytes: int) -> OverlapseError:
-    power = min(3, (most_bytes.bit_length() - 1) // 10)
-    limit = f"{most_bytes >> 10 * power} {('B', 'KiB', 'MiB', 'GiB')[power]}"
     return OverlapseError(
-        f"{path} is larger than {limit}, the limit for such a file. "
+        f"{path} is larger than {format_size(most_bytes)}, the limit for such a file. "
         "Check that it is the one that you mean."
     )
 

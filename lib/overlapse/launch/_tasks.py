@@ -11,6 +11,7 @@ from overlapse._errors import LaunchError
 from overlapse._files import mend_last_line
 from overlapse._jobs import Job
 from overlapse._machine import Machine
+from overlapse._runs import make_folder
 from overlapse.launch import _blame
 from overlapse.launch._spread import SpreadRanks, spread_ranks
 from overlapse.launch._torchrun import NodeRanks, node_ranks
@@ -37,7 +38,7 @@ def launch(
     """
     samples = samples.absolute()
     logs = samples.parent / "logs" / task.partition(":")[2]
-    logs.mkdir(parents=True, exist_ok=True)
+    make_folder(logs)
     mend_last_line(samples)
     with tempfile.TemporaryDirectory(prefix="overlapse-") as scratch:
         job = Job(

@@ -14,7 +14,6 @@ from overlapse._adaptive import FEWEST, MAX_ERROR_PCT, MAX_SIZES
 from overlapse._collectives import PRECISIONS, bus_factor
 from overlapse._errors import OverlapseError
 from overlapse._machine import Machine, cores
-from overlapse._runs import make_folder
 from overlapse._sample_files import Part, PartFiles, device_name, method_of
 from overlapse.formats._sampling_config import SamplingConfig, read_config, shipped_configs
 from overlapse.launch._as_rank import is_rank, machine_of_rank, run_as_rank
@@ -137,7 +136,6 @@ def _launch(
     for line in advice(machine):
         print(f"Note: {line}", flush=True)
     beside_logs = all_files[0].log.with_suffix("") / "launch"
-    make_folder(beside_logs.parent / "logs" / p.task.partition(":")[2])
     launch(machine, p.task, arguments, beside_logs, stall_seconds=p.stall_seconds, tuned=False)
 
 
