@@ -1,8 +1,11 @@
 """Traces that helper processes read come out as if one process had read them all."""
 
+import contextlib
 import os
+import re
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -35,13 +38,30 @@ def in_a_helper():
 
 def text_and_reader(path):
     print("What a reader prints is no result.")
-    return path.read_text(), os.getpid()
+    return path.read_text(errors="replace"), os.getpid()
 
 
 def dying(path):
     if path.name == "e" and in_a_helper():
         os.kill(os.getpid(), signal.SIGKILL)
     return path.read_text()
+
+
+def waiting(path):
+    path.with_suffix(".begun").touch()
+    time.sleep(600)
+
+
+def started(read, *names, **streams):
+    """A process that reads the files with two readers, and prints the results."""
+    script = (
+        f"import pathlib; from {__name__} import _side_by_side as s, {read} as read\n"
+        "s.LEAST_BYTES, s.cores = 1, lambda: 2\n"
+        f"print(s.read_each(read, [*map(pathlib.Path, {names})], id))"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    command = [sys.executable, "-c", script]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **streams)
 
 
 def interrupted(path):
@@ -57,6 +77,27 @@ def test_results_keep_their_order_and_a_descriptor_stays_here(files):
         texts, readers = zip(*read_each(text_and_reader, given, told.append), strict=True)
     assert "".join(texts) == "abcdefa" and sorted(told) == sorted(given)
     assert len(set(readers)) == 3 and readers[-1] == os.getpid()
+
+
+def test_a_link_to_standard_input_gives_this_processes_input(files):
+    Path("link").symlink_to("/dev/stdin")
+    with open("f") as given, started("text_and_reader", "a", "link", stdin=given) as process:
+        assert re.findall(r"'(\w*)'", process.stdout.read()) == ["a", "f"]
+
+
+def test_a_helper_ends_when_its_parent_is_killed(files):
+    with started("waiting", "a", "b") as process:
+        while not Path("b.begun").exists() and process.poll() is None:
+            time.sleep(0.05)
+        (helper,) = psutil.Process(process.pid).children()
+        process.kill()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for _ in range(600):
+            if helper.status() == psutil.STATUS_ZOMBIE:
+                return
+            time.sleep(0.05)
+        helper.kill()
+        pytest.fail("the helper went on reading")
 
 
 @pytest.mark.parametrize("python", [sys.executable, "/nowhere/python", shutil.which("false")])

@@ -11,6 +11,8 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -19,10 +21,9 @@ from overlapse._machine import cores
 
 T = TypeVar("T")
 
-MOST_READERS = 4  # A helper takes about 45 MiB, and a login node's cores are shared.
+MOST_READERS = 4  # Each holds a file's calls in memory, and a login node's cores are shared.
 LEAST_BYTES = 2**26  # For each reader. Reading so much takes as long as starting a helper.
 _EXPANSION = 15  # Of a gzipped trace, roughly.
-_OF_THIS_PROCESS = ("/dev/std", "/dev/fd/", "/proc/")
 _HELPER = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     f"from {__name__} import _serve; _serve()"
@@ -45,11 +46,19 @@ def read_each(
 
 
 def _weight(path: Path) -> int:
-    """About how much text a file holds. 0 if another process may not see the same file."""
+    """About how much text a file holds. 0 for a pipe, which only this process may read."""
     with contextlib.suppress(OSError):
-        if path.is_file() and not os.path.abspath(path).startswith(_OF_THIS_PROCESS):
+        if path.is_file():
             return path.stat().st_size * (_EXPANSION if path.suffix == ".gz" else 1)
     return 0
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """A path such as /dev/stdin names another file in each process."""
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None
 
 
 def _shares(files: Sequence[Path]) -> list[list[Path]]:
@@ -72,7 +81,9 @@ def _helper(read: Callable[[Path], T], files: list[Path]) -> Iterator[Iterator[l
         with contextlib.suppress(OSError):
             results = stack.enter_context(tempfile.TemporaryFile())
             with tempfile.TemporaryFile() as task:
-                task.write(pickle.dumps(sys.path) + pickle.dumps((read, files, results.fileno())))
+                meant = {path: _identity(path) for path in files}
+                pickle.dump(sys.path, task)
+                pickle.dump((read, meant, results.fileno(), os.getpid()), task)
                 task.seek(0)
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-c", _HELPER],
@@ -89,7 +100,7 @@ def _helper(read: Callable[[Path], T], files: list[Path]) -> Iterator[Iterator[l
 
 
 def _results(process: subprocess.Popen[bytes], file: IO[bytes]) -> Iterator[list[Any]]:
-    """Each in a list of its own, as far as they are whole."""
+    """Each in a list of its own, which is empty for a file left out, as far as they are whole."""
     process.wait()
     file.seek(0)
     with contextlib.suppress(EOFError, pickle.UnpicklingError):  # It was killed, or had no room.
@@ -99,7 +110,15 @@ def _results(process: subprocess.Popen[bytes], file: IO[bytes]) -> Iterator[list
 
 def _serve() -> None:
     gc.disable()  # Reading makes no cycles.
-    read, files, handle = pickle.load(sys.stdin.buffer)
+    read, meant, handle, parent = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     with open(handle, "wb") as results:
-        for path in files:
-            pickle.dump([read(path)], results, pickle.HIGHEST_PROTOCOL)
+        for path, identity in meant.items():
+            found = [read(path)] if _identity(path) == identity else []
+            pickle.dump(found, results, pickle.HIGHEST_PROTOCOL)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
