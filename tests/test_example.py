@@ -10,8 +10,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from overlapse import Baseline, OverlapseError, Tuning, _runs, run_study
+from overlapse import Baseline, OverlapseError, TunedJob, Tuning, _runs, run_study
+from overlapse._machine import Machine
 from overlapse._runs import Run
+from overlapse.online._journal import FileJournal
 from overlapse.study._notebooks import STUDY
 from processes import overlapse
 
@@ -74,6 +76,17 @@ def test_damaged_samples_are_named(example, damage):
     packed.write_bytes(damage(packed.read_bytes()))
     with pytest.raises(OverlapseError, match=r"samples\.jsonl\.gz is a damaged gzip"):
         Tuning(from_run="example").findings()
+
+
+def test_a_tuned_jobs_gzipped_samples_are_read_and_kept_when_it_restarts(tmp_path):
+    run = Run(shutil.copytree(ROOT / "tests/data/stored/1/tuned", tmp_path / "tuned"))
+    before, plain = TunedJob(run.path), run.samples_file("tune")
+    run.packed_samples_file("tune").write_bytes(gzip.compress(plain.read_bytes()))
+    plain.unlink()
+    assert TunedJob(run.path).findings() == before.findings()
+    FileJournal(str(run.path), Machine.from_json(run.parts()["tune"]["machine"]), before.policy)
+    assert plain.exists()
+    pd.testing.assert_frame_equal(TunedJob(run.path).table("samples"), before.table("samples"))
 
 
 @pytest.mark.parametrize("cause", ["no finished contention", "/home/me/x"])

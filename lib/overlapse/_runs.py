@@ -11,7 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from overlapse._errors import OverlapseError
-from overlapse._files import cannot_write, is_full, lock, read_text, write_json
+from overlapse._files import (
+    cannot_write,
+    is_full,
+    lock,
+    read_samples,
+    read_text,
+    write_json,
+    write_whole,
+)
 from overlapse._version import __version__
 
 FORMAT = 1
@@ -126,6 +134,13 @@ class Run:
         """For reading only. The recorded study keeps its samples gzipped."""
         plain, packed = self.samples_file(name), self.packed_samples_file(name)
         return packed if packed.exists() and not plain.exists() else plain
+
+    def growing_samples_file(self, name: str) -> Path:
+        """For appending. Gzipped samples are unpacked into it first, or it would hide them."""
+        plain, saved = self.samples_file(name), self.saved_samples_file(name)
+        if saved != plain:
+            write_whole(plain, read_samples(saved))
+        return plain
 
     def measuring(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Keep a second process from adding samples at the same time."""

@@ -108,7 +108,7 @@ def _files(path: Path) -> list[Path]:
         return [path]
     if (path / "manifest.json").is_file():
         return [path / name for name in _SAMPLES if (path / name).is_file()] or [path]
-    if (path / "samples.jsonl").is_file() and (path / "samples.csv").is_file():
+    if any(path.glob("samples.jsonl*")) and (path / "samples.csv").is_file():
         return [path / "samples.csv"]
     return [file for entry in _sources.inside(path) for file in _files(entry)] or [path]
 

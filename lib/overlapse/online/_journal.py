@@ -25,7 +25,7 @@ class FileJournal:
         """A restarted or resumed job goes on in the same folder, from the policy that it had."""
         self._run, self._machine, self._failed = Run(out), machine, False
         self._decisions = self._run.folder(PART) / DECISIONS
-        self._blocks = self._run.samples_file(PART)
+        self._blocks = self._run.growing_samples_file(PART)
         restarted = PART in self._run.parts() and self._run.policy_file.exists()
         earlier = read_policy(self._run.policy_file) if restarted else Policy()
         self.start = earlier if earlier.rules else start

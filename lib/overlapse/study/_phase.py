@@ -117,7 +117,7 @@ class Phase(Results, Generic[P]):
             self._machine,
             f"overlapse.measure.{task}",
             {**arguments, "seed": self._p.seed},
-            self._run.samples_file(self._name),
+            self._run.growing_samples_file(self._name),
             stall_seconds=self._p.stall_seconds,
             policy_file=policy_file,
         )
@@ -153,7 +153,7 @@ class Phase(Results, Generic[P]):
         """Samples of another experiment are never mixed in or overwritten."""
         entry = self._run.parts().get(self._name)
         if entry is None:
-            if self._run.samples_file(self._name).exists():
+            if self._run.saved_samples_file(self._name).exists():
                 raise OverlapseError(f"{self.out / self._name} holds samples of an unknown run")
             return
         was = entry["parameters"] | {"hardware": Machine.from_json(entry["machine"]).label}

@@ -63,7 +63,8 @@ class TunedJob(Results):
         self._entry = run.parts()[PART]
         super().__init__(run, Machine.from_json(self._entry["machine"]))
         self._decisions = _records(run.path / PART / DECISIONS, _DECISION)
-        blocks = pd.DataFrame(_records(run.samples_file(PART), _BLOCK), columns=[*_BLOCK, *_TIMES])
+        records = _records(run.saved_samples_file(PART), _BLOCK)
+        blocks = pd.DataFrame(records, columns=[*_BLOCK, *_TIMES])
         self._blocks = blocks.astype(_BLOCK | dict.fromkeys(_TIMES, float))
 
     @property
