@@ -32,9 +32,9 @@ def alive(pids):
     return found
 
 
-def wait_until(condition):
+def wait_until(condition, seconds=180):
     """The limit only keeps a broken test from waiting for ever."""
-    deadline = time.monotonic() + 180
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)

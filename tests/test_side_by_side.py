@@ -18,6 +18,7 @@ from overlapse import TraceAnalysis
 from overlapse.formats import _side_by_side
 from overlapse.formats._side_by_side import read_each
 from overlapse.study._trace_analysis import EXAMPLE
+from processes import alive, wait_until
 
 
 @pytest.fixture
@@ -59,9 +60,8 @@ def started(read, *names, **streams):
         "s.LEAST_BYTES, s.cores = 1, lambda: 2\n"
         f"print(s.read_each(read, [*map(pathlib.Path, {names})], id))"
     )
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     command = [sys.executable, "-c", script]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **streams)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **streams)
 
 
 def interrupted(path):
@@ -87,17 +87,14 @@ def test_a_link_to_standard_input_gives_this_processes_input(files):
 
 def test_a_helper_ends_when_its_parent_is_killed(files):
     with started("waiting", "a", "b") as process:
-        while not Path("b.begun").exists() and process.poll() is None:
-            time.sleep(0.05)
+        wait_until(lambda: Path("b.begun").exists() or process.poll() is not None)
         (helper,) = psutil.Process(process.pid).children()
         process.kill()
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for _ in range(600):
-            if helper.status() == psutil.STATUS_ZOMBIE:
-                return
-            time.sleep(0.05)
-        helper.kill()
-        pytest.fail("the helper went on reading")
+    try:
+        wait_until(lambda: not alive([helper.pid]), seconds=30)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            helper.kill()
 
 
 @pytest.mark.parametrize("python", [sys.executable, "/nowhere/python", shutil.which("false")])
