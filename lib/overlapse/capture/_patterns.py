@@ -240,8 +240,7 @@ def main(names: list[str]) -> None:
     world = _join(Options.of_this_process())
     window = world.options.window
     world.summing(world.own(1))  # Opens the communicator.
-    on_gpu = world.device.type == "cuda"
-    known = obstacles(on_gpu=on_gpu, shared=on_gpu and _shares_a_gpu(world))
+    known = obstacles(on_gpu=world.device.type == "cuda", shared=_shares_a_gpu(world))
     for name in names:
         try:
             if name in known:

@@ -71,10 +71,9 @@ def read_traces(paths: Paths) -> tuple[list[Trace], list[str]]:
         for path in files:
             named.setdefault(os.path.realpath(path), path)
     files = [path for path in named.values() if isinstance(path, Path)]
-    read = iter(
-        read_each(_trace_or_why, files, lambda path: PROGRESS.info("Reading %a", str(path)))
-    )
-    found = [next(read) if isinstance(path, Path) else path for path in named.values()]
+    results = read_each(_trace_or_why, files, lambda path: PROGRESS.info("Reading %a", str(path)))
+    read = dict(zip(files, results, strict=True))
+    found = [read[entry] if isinstance(entry, Path) else entry for entry in named.values()]
     traces = [trace for trace in found if isinstance(trace, Trace)]
     skipped = [why for why in found if isinstance(why, str)]
     if not traces:
