@@ -21,6 +21,7 @@ def test_the_notebook_runs_on_public_names_and_leaves_a_model_and_a_report(tmp_p
     assert errors["overlapse, adaptive"] < 3 and errors["overlapse"] < errors["rforest"]
     report = (tmp_path / "report.html").read_text()
     assert "ranks sharing one GPU (NVIDIA H200)" in report and report.count("<img") == 4
+    assert ">Fitted 20" in report and "nothing of links between GPUs" in report
     assert list(LatencyModel.load(out / "model.json").curves["gpu"]) == ["NVIDIAH200-shared"]
 
 

@@ -40,6 +40,20 @@ def test_labelled_files_become_settings_in_an_executed_notebook(tmp_path):
     assert "gradient buckets of 8 MiB or more" in " ".join(redrawn.findings())
 
 
+def test_a_report_of_files_claims_neither_our_measuring_nor_our_method(tmp_path):
+    idle, high = (table_file(tmp_path / f"{level}.csv", math.sqrt) for level in ("idle", "high"))
+    for phase in (
+        Baseline(paths=[idle], out=tmp_path / "run"),
+        Contention(paths=[idle, high], out=tmp_path / "run"),
+    ):
+        phase.measure()
+        (limit,) = phase.limits()
+        assert "read from files" in limit
+        report = phase.save().read_text()
+    assert report.count(">Read from files 20") == 2
+    assert ">Measured " not in report and "Limits:" not in report
+
+
 def test_parameters_select_rows_and_what_is_left_out_or_changed_is_told(tmp_path):
     files = [f"auto={table_file(tmp_path / f'{n}.csv', math.sqrt, n)}" for n in (1, 2)]
     baseline = Baseline(paths=files, max_size="1KiB", out=tmp_path)

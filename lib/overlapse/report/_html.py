@@ -96,6 +96,13 @@ def _table(table: pd.DataFrame) -> str:
     )
 
 
+def _done(name: str, machine: Machine) -> str:
+    """What happened at the time that the manifest gives."""
+    if name == "regressors":
+        return "Fitted"
+    return "Read from files" if machine.source else "Measured"
+
+
 def write_report(run: Run) -> Path:
     sections, limits = _sections(run), []
     for section in sections:
@@ -109,7 +116,9 @@ def write_report(run: Run) -> Path:
             for name in section["tables"]
             if name != "samples"
         }
-        limits += Machine.from_json(section["entry"]["machine"]).limits
+        machine = Machine.from_json(section["entry"]["machine"])
+        section["done"] = _done(section["name"], machine)
+        limits += machine.limits
     drawn = {section["name"] for section in sections}
     text = _render(
         name=run.path.name,

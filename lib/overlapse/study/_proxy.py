@@ -77,8 +77,10 @@ class ProxyPhase(Phase[P]):
                 )
             parameters["ranks"] = given.ranks
         super().__init__(**parameters)
+
+    def _section_limits(self) -> list[str]:
         own = _REPLAY_LIMITS if self._p.workload else (self._layer_limit,)
-        self._method_limits = (*own, *self._method_limits)  # type: ignore[misc]
+        return [*own, *self._method_limits]
 
     def _shape(self) -> dict[str, Any]:
         """The step, for the ranks."""

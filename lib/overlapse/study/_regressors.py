@@ -50,6 +50,11 @@ class Regressors(Results):
     _name = "regressors"
     _title = "Latency models"
     _question = "How long does a size take that was not measured, and how many must be measured?"
+    _method_limits = (
+        "Errors are against single measurements, so they include their noise. With few sizes, "
+        "they are themselves noisy.",
+        "A protocol switch above the largest size cannot be foreseen.",
+    )
     _parameter_type = RegressorParameters
 
     def __init__(self, **parameters: Any) -> None:
@@ -107,16 +112,11 @@ class Regressors(Results):
     def _parameters(self) -> dict[str, Any]:
         return {n: v for n, v in self._p.measured().items() if n in RegressorParameters.names()}
 
-    @property
-    def _method_limits(self) -> tuple[str, ...]:  # type: ignore[override]
-        shared = self._rows["device_name"].str.endswith("-shared").any()
-        return (
-            "Errors are against single measurements, so they include their noise. With few sizes, "
-            "they are themselves noisy.",
-            "A protocol switch above the largest size cannot be foreseen.",
-            *["Times from ranks that share a GPU say nothing of the links between GPUs."]
-            * int(shared),
-        )
+    def _section_limits(self) -> list[str]:
+        limits = list(self._method_limits)
+        if self._rows["device_name"].str.endswith("-shared").any():
+            limits.append("Times from ranks that share a GPU say nothing of links between GPUs.")
+        return limits
 
     def _tables(self) -> dict[str, Callable[[], pd.DataFrame]]:
         return {

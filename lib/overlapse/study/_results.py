@@ -43,7 +43,7 @@ class Results(Analysis):
             title=self._title,
             question=self._question,
             findings=self.findings(),
-            limits=list(self._method_limits),
+            limits=self._section_limits(),
             answer=self._answer(),
             tables={name: self.table(name) for name in self._tables()},
             figures={name: self.figure(name) for name in self._figures()},
@@ -52,7 +52,11 @@ class Results(Analysis):
         return write_report(self._run)
 
     def _limits(self) -> list[str]:
-        return [*self._machine.limits, *self._method_limits]
+        return [*self._machine.limits, *self._section_limits()]
+
+    def _section_limits(self) -> list[str]:
+        """Those of our method say nothing of times that another tool took."""
+        return [] if self._machine.source else list(self._method_limits)
 
     def _answer(self) -> dict[str, str]:
         """Lines for the top of the report."""
