@@ -1,7 +1,6 @@
 """`overlapse fit`: a model for each GPU, collective, precision and topology in some tables."""
 
 import contextlib
-import os
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from overlapse._collectives import bus_factor, format_size
 from overlapse._errors import OverlapseError
 from overlapse._files import cache_folder
+from overlapse._machine import cores
 from overlapse._version import __version__
 from overlapse.formats._guide_settings import Settings, Table
 from overlapse.formats._measurements import NoResultError
@@ -108,7 +108,7 @@ def _pool(threads: int | None) -> Iterator[ThreadPoolExecutor]:
 
     It then complains of that for every tree. So the filters are restored, and other warnings wait.
     """
-    pool = ThreadPoolExecutor(threads or min(os.cpu_count() or 1, _MOST_THREADS))
+    pool = ThreadPoolExecutor(threads or min(cores(), _MOST_THREADS))
     with warnings.catch_warnings(record=True) as caught, threadpool_limits(1):
         try:
             yield pool
