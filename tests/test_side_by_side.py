@@ -79,6 +79,16 @@ def test_results_keep_their_order_and_a_descriptor_stays_here(files):
     assert len(set(readers)) == 3 and readers[-1] == os.getpid()
 
 
+@pytest.mark.parametrize(("free_bytes", "readers"), [(0, 1), (10, 1), (11, 2), (12, 3)])
+def test_only_as_many_read_as_the_largest_files_leave_room_for(
+    files, monkeypatch, free_bytes, readers
+):
+    Path("c").write_text("c" * 10)
+    monkeypatch.setattr(_side_by_side, "available_memory", lambda: free_bytes)
+    texts, used = zip(*read_each(text_and_reader, files, print), strict=True)
+    assert [text[0] for text in texts] == list("abcdef") and len(set(used)) == readers
+
+
 def test_a_link_to_standard_input_gives_this_processes_input(files):
     Path("link").symlink_to("/dev/stdin")
     with open("f") as given, started("text_and_reader", "a", "link", stdin=given) as process:

@@ -14,10 +14,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from overlapse._machine import cores
+from overlapse._machine import available_memory, cores
 
 T = TypeVar("T")
 
@@ -61,10 +62,18 @@ def _identity(path: Path) -> tuple[int, int] | None:
     return None
 
 
+def _readers(weights: list[int]) -> int:
+    """The calls of a dense trace can take as much memory as its text, so the largest must fit."""
+    wanted = min(cores(), MOST_READERS, sum(weights) // LEAST_BYTES)
+    room = available_memory()
+    largest = sorted(weights, reverse=True)[:wanted]
+    return max(1, sum(needed <= room for needed in accumulate(largest)))
+
+
 def _shares(files: Sequence[Path]) -> list[list[Path]]:
     """The first is this process's."""
     weights = {path: _weight(path) for path in files}
-    readers = max(1, min(cores(), MOST_READERS, sum(weights.values()) // LEAST_BYTES))
+    readers = _readers(list(weights.values()))
     loads, reader_of = [0] * readers, {}
     for path in sorted(files, key=lambda path: -weights[path]):
         reader_of[path] = reader = loads.index(min(loads)) if weights[path] else 0
