@@ -1,6 +1,7 @@
 """Policy files: what Python reads and writes, and that the plugin reads the same."""
 
 import ctypes
+import dataclasses
 import random
 import shutil
 
@@ -143,3 +144,34 @@ def test_a_policy_that_the_plugin_would_refuse_does_not_replace_a_file(tmp_path)
 def test_a_note_is_one_comment(tmp_path):
     write_policy(tmp_path / "policy.conf", Policy(), notes="my note")
     assert "# my note" in (tmp_path / "policy.conf").read_text().splitlines()
+
+
+def test_sizes_may_be_spelt_out_or_left_open(tmp_path):
+    rule = Rule(collective="all_reduce", setting=Setting(), min_bytes="4M", max_bytes=None)
+    write_policy(tmp_path / "policy.conf", policy := Policy([rule], bucket_bytes="25MiB"))
+    assert read_policy(tmp_path / "policy.conf") == policy
+    assert (rule.min_bytes, rule.max_bytes, policy.bucket_bytes) == (2**22, 2**64 - 1, 25 * 2**20)
+
+
+@pytest.mark.parametrize(
+    ("given", "changes", "reason"),
+    [
+        (RULE, {"max_bytes": "4MB"}, "max_bytes: '4MB' could count in 1000s"),
+        (RULE, {"collective": None}, "collective must be a str"),
+        (RULE, {"setting": "ring"}, "setting must be a Setting"),
+        (RULE, {"position": "last of 12"}, "position must be a Position"),
+        (RULE, {"registered": "no"}, "registered must be a bool"),
+        (Policy(), {"rules": [Setting()]}, "each rule must be a Rule"),
+        (Policy(), {"bucket_bytes": 2.5}, "bucket_bytes must be a whole number"),
+        (Policy(), {"bucket_bytes": 10**19}, "bucket_bytes must be a whole number"),
+    ],
+)
+def test_what_a_file_could_not_keep_is_refused_at_once(given, changes, reason):
+    with pytest.raises(OverlapseError, match=reason):
+        dataclasses.replace(given, **changes)
+
+
+def test_a_policy_is_read_from_the_home_folder_or_a_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write_policy("~/policy.conf", Policy([RULE]))
+    assert read_policy("~/policy.conf") == read_policy(tmp_path) == Policy([RULE])

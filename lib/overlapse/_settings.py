@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
-from overlapse._collectives import TUNABLE, format_size
+from overlapse._collectives import TUNABLE, format_size, parse_size
 from overlapse._errors import OverlapseError
 
 # In the order of NCCL's cost table.
@@ -14,6 +14,7 @@ PROTOCOLS = ("ll", "ll128", "simple")
 MAX_CHANNELS = 64
 MAX_COUNT = 1_000_000
 NO_LIMIT = 2**64 - 1
+_MOST_BUCKET_BYTES = 10**19 - 1  # As many digits as a policy file takes.
 
 
 def _check_name(field: str, value: str | None, names: tuple[str, ...]) -> None:
@@ -24,6 +25,21 @@ def _check_name(field: str, value: str | None, names: tuple[str, ...]) -> None:
 def _check_count(field: str, value: int | None, low: int, high: int) -> None:
     if value is not None and not (type(value) is int and low <= value <= high):
         raise OverlapseError(f"{field} must be a whole number from {low} to {high}, not {value!r}")
+
+
+def _check_kind(field: str, value: object, kind: type, optional: bool = False) -> None:
+    if not (isinstance(value, kind) or (optional and value is None)):
+        raise OverlapseError(f"{field} must be a {kind.__name__}, not {value!r}")
+
+
+def _store_size(owner: object, field: str, unset: int | None) -> None:
+    """Turn a frozen field such as "4MiB" into bytes, and None into `unset`."""
+    value = getattr(owner, field)
+    try:
+        size = parse_size(value) if isinstance(value, str) else value
+    except OverlapseError as error:
+        raise OverlapseError(f"{field}: {error}") from None
+    object.__setattr__(owner, field, unset if size is None else size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +107,13 @@ class Rule:
     position: Position | None = None
 
     def __post_init__(self) -> None:
+        _check_kind("collective", self.collective, str)
         _check_name("collective", self.collective, TUNABLE)
+        _check_kind("setting", self.setting, Setting)
+        _check_kind("registered", self.registered, bool, optional=True)
+        _check_kind("position", self.position, Position, optional=True)
+        _store_size(self, "min_bytes", 0)
+        _store_size(self, "max_bytes", NO_LIMIT)
         _check_count("min_bytes", self.min_bytes, 0, NO_LIMIT)
         _check_count("max_bytes", self.max_bytes, self.min_bytes, NO_LIMIT)
         _check_count("nodes", self.nodes, 1, MAX_COUNT)
@@ -118,10 +140,16 @@ class Policy:
     """
 
     rules: tuple[Rule, ...] = ()
+    _: KW_ONLY
     bucket_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rules", tuple(self.rules))
+        rules = tuple(self.rules) if isinstance(self.rules, Iterable) else (self.rules,)
+        object.__setattr__(self, "rules", rules)
+        for rule in rules:
+            _check_kind("each rule", rule, Rule)
+        _store_size(self, "bucket_bytes", None)
+        _check_count("bucket_bytes", self.bucket_bytes, 1, _MOST_BUCKET_BYTES)
 
     def __str__(self) -> str:
         parts = [str(rule) for rule in self.rules]

@@ -12,6 +12,7 @@ from pathlib import Path
 from overlapse._collectives import TUNABLE, parse_size
 from overlapse._errors import OverlapseError
 from overlapse._files import write_whole
+from overlapse._runs import Run
 from overlapse._settings import (
     ALGORITHMS,
     MAX_CHANNELS,
@@ -50,8 +51,15 @@ _VERSION = re.compile(rf"[ \t]*overlapse policy {_NUMBER}(?![0-9])")
 _BUCKET = re.compile(r"[ \t]*bucket_bytes ([1-9][0-9]{0,18})[ \t,;\"]*")
 
 
+def policy_path(path: str | os.PathLike[str]) -> Path:
+    """The file meant, where a run folder stands for its policy."""
+    given = Path(os.path.expanduser(path))
+    return Run(given).policy_file if os.path.isdir(given) else given
+
+
 def read_policy(path: str | os.PathLike[str]) -> Policy:
-    """Read a policy file. A bad one is refused whole, with the line and the reason."""
+    """Read a policy file, or a run folder's. A bad one is refused whole, with line and reason."""
+    path = policy_path(path)
     try:
         with open(path, "rb") as file:
             return parse_policy(file.read(MAX_BYTES + 1))
@@ -126,7 +134,7 @@ def parse_policy(data: bytes) -> Policy:
             raise OverlapseError(f"line {number}: {error}") from None
     if title:
         raise OverlapseError(f"line {title}: expected 8 to 11 columns, found 1")
-    return Policy(tuple(rules), bucket_bytes)
+    return Policy(tuple(rules), bucket_bytes=bucket_bytes)
 
 
 def _decode(data: bytes) -> str:

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from overlapse._errors import OverlapseError
 from overlapse._machine import Machine, overrides
-from overlapse._runs import Run
-from overlapse.formats._policy import read_policy
+from overlapse.formats._policy import policy_path, read_policy
 from overlapse.launch._command import run_command
 from overlapse.launch._detect import advice, detect, library_file
 from overlapse.launch._mpi import exporting
@@ -98,8 +97,7 @@ def _plugin_variables(policy_file: str | os.PathLike[str] | None) -> dict[str, s
     if policy_file is None:
         policy_file = os.environ.get("NCCL_TUNER_CONFIG_FILE") or None
     if policy_file is not None:
-        if Path(policy_file).is_dir():
-            policy_file = Run(policy_file).policy_file
+        policy_file = policy_path(policy_file)
         if any(rule.registered is not None for rule in read_policy(policy_file).rules):
             print(
                 f"overlapse: {policy_file} depends on whether a buffer is registered, which each "
