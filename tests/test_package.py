@@ -1,5 +1,6 @@
 """What importing overlapse loads, and what its wheel holds."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -50,6 +51,14 @@ def test_ranks_load_no_plotting_and_notebooks_no_torch():
 def test_every_public_name_loads_and_is_documented():
     assert all(getattr(overlapse, name).__doc__ for name in overlapse.__all__)
     assert not hasattr(overlapse, "missing")
+
+
+def test_no_public_name_hides_its_arguments():
+    public = [getattr(overlapse, name) for name in overlapse.__all__]
+    for one in (one for one in public if not one.__name__.endswith("Error")):
+        arguments = inspect.signature(one).parameters.values()
+        assert not [a for a in arguments if a.kind == a.VAR_KEYWORD or a.name[0] == "_"], one
+    assert inspect.signature(overlapse.Tuning).parameters["blocks"].default == 16
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ from overlapse import IterationProxy, OverlapseError, TraceAnalysis, Tuning, rea
 from overlapse._files import read_lines
 from overlapse._machine import Machine
 from overlapse._runs import Run
+from overlapse.formats._workload import program_of
 from overlapse.formats._workload_file import write_workload
 from overlapse.launch._tasks import launch
 from overlapse.study._trace_analysis import EXAMPLE
@@ -47,7 +48,7 @@ def test_four_ranks_make_the_calls_of_the_sample_in_its_order(tmp_path):
         "broadcast": "broadcast_",
     }
     for rank, seen in enumerate(read_lines(samples)[-1]["rows"]):
-        calls = workload.program_of(rank).calls()
+        calls = program_of(workload, rank).calls()
         meant = [torch_names.get(c.collective, "recv_" if rank % 2 else "send") for c in calls]
         assert [n.removeprefix("c10d::") for n in seen["names"] if n != "aten::mm"] == meant
         assert "aten::mm" in seen["names"][1:-5]
@@ -117,6 +118,6 @@ def test_a_winner_that_only_tied_on_the_replay_is_offered_for_the_job(tmp_path, 
     run.samples_file("tuner").write_text("".join(json.dumps(r) + "\n" for r in records))
 
     tuning = Tuning(from_run=run.path, out=tmp_path / "again")
-    assert ("tuner/candidate.conf" in tuning.save().read_text()) == offered
+    assert ("tuner/candidate.conf" in (tuning.save() / "report.html").read_text()) == offered
     assert read_policy(tuning.out / "tuner/candidate.conf").rules[0].setting.channels == 4
     assert bool(read_policy(tuning.out / "policy.conf").rules) == (speedup > 1)

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import overlapse
+from overlapse.formats._workload import program_of
 
 STORED = Path(__file__).parent / "data" / "stored" / "1"
 
@@ -26,16 +27,32 @@ def test_a_study(tmp_path, monkeypatch, kind, table, column, row, value):
     assert all(isinstance(part.table(name), pd.DataFrame) for name in part.table_names)
     assert part.table(table)[column].iloc[row] == pytest.approx(value)
     assert all(len(part.table(name).columns) for name in part.table_names)
-    assert part.findings() and "runs" not in repr(part)
+    assert part.findings() and "runs" not in repr(part) and part.out == STORED / "study"
     assert not list(tmp_path.iterdir())  # Opening a run writes nothing.
 
 
 def test_saving_an_opened_run_copies_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tuning = overlapse.Tuning(from_run=STORED / "study")
-    copy = tuning.save().parent
+    copy = tuning.save()
     assert overlapse.read_policy(copy / "policy.conf") == tuning.policy != overlapse.Policy()
     assert overlapse.Tuning(from_run=copy).findings() == tuning.findings()
+    assert tuning.out == copy != STORED / "study"
+
+
+def test_an_opened_run_takes_no_other_parameters():
+    saved = overlapse.Tuning(from_run=STORED / "study").parameters
+    assert overlapse.Tuning(from_run=STORED / "study", **saved).parameters == saved
+    with pytest.raises(overlapse.OverlapseError, match=f"blocks {saved['blocks']}, not 99"):
+        overlapse.Tuning(from_run=STORED / "study", blocks=99)
+    edited_cell = {"from_run": STORED / "study", "blocks": 99}
+    assert overlapse.Tuning.from_notebook(edited_cell).parameters == saved
+
+
+def test_the_tuners_tables_share_their_names():
+    table = overlapse.Tuning(from_run=STORED / "study").table
+    assert set(table("search")["policy"]) <= set(table("samples")["policy"])
+    assert set(table("samples")["stage"]) - set(table("speedup")["stage"]) == {"search"}
 
 
 def test_a_tuned_job_and_its_policy():
@@ -63,4 +80,4 @@ def test_a_latency_model():
 def test_a_workload():
     workload = overlapse.read_workload(STORED / "workload.json")
     assert workload.ranks == 2
-    assert sum(call.size_bytes for call in workload.program_of(0).calls()) == 1_208_598_528
+    assert sum(call.size_bytes for call in program_of(workload, 0).calls()) == 1_208_598_528

@@ -149,7 +149,7 @@ def test_a_winner_is_kept_only_if_both_checks_back_it(
 
     tuning = Tuning(from_run=tmp_path / "edited", out=tmp_path / "again")
     tuning.measure()
-    report = text_of(tuning.save())
+    report = text_of(tuning.save() / "report.html")
 
     assert read_policy(tuning.out / "policy.conf") == Policy(bucket_bytes=4096 if kept else None)
     assert ("bucket_cap_mb" in report, "Keep the default" in report) == (kept, not kept)

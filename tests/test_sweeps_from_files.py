@@ -49,7 +49,7 @@ def test_a_report_of_files_claims_neither_our_measuring_nor_our_method(tmp_path)
         phase.measure()
         (limit,) = phase.limits()
         assert "read from files" in limit
-        report = phase.save().read_text()
+        report = (phase.save() / "report.html").read_text()
     assert report.count(">Read from files 20") == 2
     assert ">Measured " not in report and "Limits:" not in report
 
@@ -114,7 +114,7 @@ def test_the_published_a100_runs_give_their_known_peak_and_slowdown(tmp_path):
     contention.measure()
     assert "1.18/21.04/37.00x its idle time over all sizes" in contention.findings()[0]
     assert "/10.75/17.14x at 128 MiB" in contention.findings()[0]
-    assert contention.save().exists()
+    assert (contention.save() / "report.html").exists()
 
 
 @given(st.floats(1, 500), st.floats(0.5, 900))

@@ -112,7 +112,7 @@ def test_text_from_a_trace_stays_text(tmp_path):
     events = [*kernels, call(100, 50, name, dtype=name, group=name)]
     job = write_job(tmp_path / "job", events, events)
     (job / "<script>.txt").write_text("notes")
-    report = TraceAnalysis(job).save(tmp_path / "out").read_text()
+    report = (TraceAnalysis(job).save(tmp_path / "out") / "report.html").read_text()
     assert "<script" not in report
     assert "&lt;script&gt;.txt" in report
     assert "://" not in report
@@ -127,7 +127,7 @@ def test_the_csv_writer_agrees_with_pandas():
 
 def test_a_trace_without_collectives_has_empty_tables(tmp_path):
     analysis = TraceAnalysis(write_job(tmp_path / "job", [compute(0, 5)]))
-    assert "no NCCL kernel" in analysis.save(tmp_path / "out").read_text()
+    assert "no NCCL kernel" in (analysis.save(tmp_path / "out") / "report.html").read_text()
     assert pd.read_csv(tmp_path / "out/summary.csv").empty
     with pytest.raises(OverlapseError, match="no data for the figure 'cost'"):
         analysis.figure("cost")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from made_traces import call, event, shared, write_job
 from overlapse import OverlapseError, TraceAnalysis
 from overlapse.cli._main import main
-from overlapse.formats._workload import Call, Compute, Wait
+from overlapse.formats._workload import Call, Compute, Wait, program_of
 from overlapse.formats._workload_file import read_workload
 from overlapse.formats._workload_order import step_us
 from overlapse.study._trace_analysis import EXAMPLE
@@ -127,7 +127,7 @@ def test_what_calls_cost_the_kernels_is_taken_out_and_noise_is_not(tmp_path, slo
                 gpu.start(time_us)
             gpu.kernel(time_us)
 
-    workload = analysis_of(tmp_path, step, steps=4).workload(2)
+    workload = analysis_of(tmp_path, step, steps=4).workload(step=2)
     chance = random.Random(2)
     alone_us = sum(chance.uniform(50, 150) for _ in range(60))
     assert step_us(workload, lambda call: 0) == pytest.approx(alone_us, rel=0.03)
@@ -178,7 +178,7 @@ def test_transfers_of_one_kernel_are_a_batch(tmp_path):
         gpu.host += 10
         gpu._launch(event("kernel", "ncclDevKernel_SendRecv", gpu.free, 30, 20))
 
-    calls = analysis_of(tmp_path, step).workload().program_of(1).calls()
+    calls = program_of(analysis_of(tmp_path, step).workload(), 1).calls()
     assert {(c.send_to, c.receive_from) for c in calls} == {(0, None), (None, 0)}
     assert [c.batched for c in calls] == [False, True]
 
@@ -195,13 +195,13 @@ def test_fsdp2_subgroups_and_transfers(source):
     path = EXAMPLE if source == "sample" else shared("captures/nccl-2.30.7/kineto")
     workload = TraceAnalysis(path).workload()
     assert sorted(workload.groups.values()) == [(0, 1), (0, 1, 2, 3), (2, 3)]
-    calls = workload.program_of(3).calls()
+    calls = program_of(workload, 3).calls()
     assert [c.size_bytes for c in calls if c.collective == "all_gather"] == [8_392_704] * 6
     assert [c.collective for c in calls[-6:]] == [
         *("reduce_scatter", "all_reduce", "all_to_all", "broadcast", "send_recv", "all_reduce")
     ]
     assert calls[-2].receive_from == 2
-    idle_us = [sum(c.idle_us for c in workload.program_of(r).computes()) for r in range(4)]
+    idle_us = [sum(c.idle_us for c in program_of(workload, r).computes()) for r in range(4)]
     assert idle_us.index(max(idle_us)) == 2
     assert step_us(workload) == pytest.approx(workload.traced_us, rel=0.03)
 
@@ -221,7 +221,7 @@ def test_the_ddp_example_on_a_shared_gpu():
 
 def test_old_traces_without_groups_convert():
     workload = TraceAnalysis(shared("traces/param/dlrm_kineto")).workload()
-    assert (workload.ranks, len(workload.program_of(7).calls())) == (8, 8)
+    assert (workload.ranks, len(program_of(workload, 7).calls())) == (8, 8)
 
 
 def test_the_command_writes_a_typical_step_or_the_one_asked_for(tmp_path, capsys):
@@ -231,7 +231,7 @@ def test_the_command_writes_a_typical_step_or_the_one_asked_for(tmp_path, capsys
     assert main([*command, "--step", "9"]) == 2
     assert "There are: 1-4" in capsys.readouterr().err and not (tmp_path / "out").exists()
     assert main([*command, "--step", "2"]) == 0
-    assert read_workload(tmp_path / "out/workload.json") == analysis.workload(2)
+    assert read_workload(tmp_path / "out/workload.json") == analysis.workload(step=2)
 
 
 def test_traces_that_give_no_workload_say_why(tmp_path):

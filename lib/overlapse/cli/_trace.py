@@ -38,7 +38,7 @@ def _analyse(arguments: argparse.Namespace) -> int:
 
     from overlapse.formats._traces import PROGRESS
     from overlapse.study._trace_analysis import TraceAnalysis, fewer
-    from overlapse.traces._folder import WORKLOAD, Folder
+    from overlapse.traces._folder import REPORT, WORKLOAD, Folder
 
     if arguments.out is not None:
         Folder(arguments.out, arguments.overwrite)  # Refuse before the long part.
@@ -68,11 +68,12 @@ def _analyse(arguments: argparse.Namespace) -> int:
             * (len(summary) > len(shown)),
             "",
         ]
-    lines += [*analysis.findings(), "", f"{'Report' if arguments.report else 'Tables'}: {saved}"]
+    where = f"Report: {saved / REPORT}" if arguments.report else f"Tables: {saved}"
+    lines += [*analysis.findings(), "", where]
     if arguments.report or arguments.step is not None:
         try:
-            analysis.workload(arguments.step)
-            lines.append(f"Workload: {(saved.parent if arguments.report else saved) / WORKLOAD}")
+            analysis.workload(step=arguments.step)
+            lines.append(f"Workload: {saved / WORKLOAD}")
         except OverlapseError as error:
             lines.append(f"Note: {error}.")
     _show("\n".join(lines), sys.stdout)

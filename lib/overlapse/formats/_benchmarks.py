@@ -117,7 +117,7 @@ def _read(path: Path, collective: str | None, first: Reader | None) -> Reading:
     if path.is_dir():
         raise NoResultError(
             f"this run has no {' or '.join(_SAMPLES)}. Only those two notebooks time collectives "
-            "by size, and they write the table when they end: overlapse run baseline"
+            "by size. Measure one with `overlapse run baseline`, or redraw it with --from"
             if (path / "manifest.json").is_file()
             else "the folder is empty"
         )

@@ -89,7 +89,7 @@ class Workload:
     traced_us: float | None = None  # How long it took there.
     notes: tuple[str, ...] = ()
     groups: dict[str, tuple[int, ...]]  # The ranks in each.
-    programs: tuple[Program, ...]
+    programs: tuple[Program, ...]  # Private, though named as in the file, which is the interface.
 
     def __repr__(self) -> str:
         calls = max(len(program.calls()) for program in self.programs)
@@ -100,8 +100,9 @@ class Workload:
     def ranks(self) -> int:
         return sum(len(program.ranks) for program in self.programs)
 
-    def program_of(self, rank: int) -> Program:
-        return next(program for program in self.programs if rank in program.ranks)
+
+def program_of(workload: Workload, rank: int) -> Program:
+    return next(program for program in workload.programs if rank in program.ranks)
 
 
 def batching_groups(workload: Workload) -> set[str]:

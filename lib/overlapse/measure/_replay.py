@@ -12,7 +12,7 @@ from torch import Tensor
 from overlapse._collectives import REDUCTIONS
 from overlapse._errors import OverlapseError
 from overlapse._settings import Policy
-from overlapse.formats._workload import Call, Compute, Wait, Workload, batching_groups
+from overlapse.formats._workload import Call, Compute, Wait, Workload, batching_groups, program_of
 from overlapse.formats._workload_buckets import bucket_sizes, in_buckets
 from overlapse.measure._blocks import Arm
 from overlapse.measure._operations import OPERATIONS, Place, buffer_sizes
@@ -43,7 +43,7 @@ class Replay:
                 dist.all_reduce(torch.zeros(1, device=rank.device), group=self._groups[name])
         self._make_buffers()
 
-        stand_in, computes = StandIn(rank), workload.program_of(rank.index).computes()
+        stand_in, computes = StandIn(rank), program_of(workload, rank.index).computes()
         (row,) = rank.once("calibration", lambda: [stand_in.calibrate(computes)._asdict()])
         self._kernels = {compute: stand_in.launches(compute, Rates(**row)) for compute in computes}
 
@@ -52,7 +52,7 @@ class Replay:
         rank, workload = self._rank, self.workload
         variants = [workload, *(in_buckets(workload, size) for size in self.buckets)]
         largest = max(c.size_bytes for w in variants for p in w.programs for c in p.calls())
-        total = sum(call.size_bytes for call in workload.program_of(rank.index).calls())
+        total = sum(call.size_bytes for call in program_of(workload, rank.index).calls())
         if 2 * largest > (room := rank.room_bytes()):
             raise OverlapseError(
                 f"the workload's buffers need {2 * largest / 2**30:.1f} GiB on each rank, and "
@@ -74,7 +74,7 @@ class Replay:
         workload = self.workload
         if policy.bucket_bytes in self.buckets:
             workload = in_buckets(workload, policy.bucket_bytes or 0)
-        program = workload.program_of(self._rank.index)
+        program = program_of(workload, self._rank.index)
         pending: _Pending = {}
         launches: list[Launch] = []
         self._cursor = 0

@@ -47,7 +47,7 @@ def residuals(table: pd.DataFrame, hardware: str) -> Figure:
             low, high = (100 * (rows[end] / rows["time_us"] - 1) for end in ("low_us", "high_us"))
             axes.fill_between(rows["size_bytes"], low, high, alpha=0.2, label="90% interval")
             axes.axhline(0, color=_style.ACCENT, linewidth=1)
-            _points(axes, rows, "error_pct")
+            _points(axes, rows, "residual_pct")
             _sizes(axes, rows["size_bytes"])
     return figure
 

@@ -45,7 +45,7 @@ def residuals(model: LatencyModel) -> pd.DataFrame:
             )
         )
     table = pd.concat(parts, ignore_index=True)
-    return table.assign(error_pct=100 * (table["measured_us"] / table["time_us"] - 1))
+    return table.assign(residual_pct=100 * (table["measured_us"] / table["time_us"] - 1))
 
 
 def continued(model: LatencyModel, reach: int = 4) -> pd.DataFrame:

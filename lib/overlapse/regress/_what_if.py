@@ -19,7 +19,7 @@ _KEPT, _ALONE = "traced", "one rank"
 _FAR = 0.1
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class StepPrediction:
     """What `LatencyModel.predict_step` returns.
 
@@ -69,9 +69,9 @@ def predict_step(
     shown = kinds[_TIMES].mean().assign(count=kinds.size()).reset_index()
     costliest = (-shown["count"] * shown["time_us"]).argsort(kind="stable")
     return StepPrediction(
-        summary.rename_axis("part").reset_index(),
-        shown.iloc[costliest][[*_KIND, "count", *_TIMES, "basis"]].reset_index(drop=True),
-        [
+        summary=summary.rename_axis("part").reset_index(),
+        calls=shown.iloc[costliest][[*_KIND, "count", *_TIMES, "basis"]].reset_index(drop=True),
+        notes=[
             *_sizes_of_groups(workload, table, nodes * gpus_per_node),
             *notes,
             *_bases(table),

@@ -37,8 +37,8 @@ class Profile:
     captured: list[str] = field(default_factory=list)
     analysis: TraceAnalysis | None = None
     log: NcclLog | None = None
-    _findings: list[str] = field(default_factory=list, repr=False)
-    _problems: list[str] = field(default_factory=list, repr=False)
+    _findings: list[str] = field(default_factory=list, init=False, repr=False)
+    _problems: list[str] = field(default_factory=list, init=False, repr=False)
 
     def findings(self) -> list[str]:
         return Sentences(self._findings)

@@ -120,7 +120,7 @@ class Evaluation(Phase[EvaluationParameters]):
             "samples": lambda: pd.concat(
                 [self._rows(f"{name} final").assign(workload=name) for name in self._workloads],
                 ignore_index=True,
-            ),
+            ).rename(columns={"setting": "policy"}),
         }
 
     def _figures(self) -> dict[str, Callable[[], Figure]]:

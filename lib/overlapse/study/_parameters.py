@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import inspect
 import math
 import os
 import re
@@ -140,6 +141,36 @@ class Parameters:
             if name not in cls.names():
                 raise unknown_name("parameter", name, cls.names())
         return cls(**values)
+
+    @classmethod
+    def set_in(cls, namespace: Mapping[str, Any]) -> dict[str, Any]:
+        """A notebook's values. Its cell sets them all, so beside `from_run` only `out` counts."""
+        values = in_notebook(namespace, cls.names())
+        asked = cls.of(values)
+        return {"from_run": asked.from_run, "out": asked.out} if asked.from_run else values
+
+    @classmethod
+    def signature(cls) -> inspect.Signature:
+        """For `help()` and Jupyter, which would otherwise show only `**parameters`."""
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        return inspect.Signature(
+            [
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name])
+                for name in cls.names()
+            ]
+        )
+
+    def as_saved(self, values: Mapping[str, Any]) -> Self:
+        """A saved run's parameters, with which those that were asked for must agree."""
+        saved = self.of(values)
+        was, defaults = saved.measured(), type(self)().measured()
+        for name, value in self.measured().items():
+            if value not in (was[name], defaults[name]):
+                raise OverlapseError(
+                    f"{self.from_run} was made with {name} {was[name]}, not {value}. A saved run "
+                    f"is redrawn with its own parameters, so leave out {name} or from_run."
+                )
+        return saved
 
     def defaults_for(self, machine: Machine) -> dict[str, Any]:
         """Values for the parameters whose None means "what suits this machine"."""

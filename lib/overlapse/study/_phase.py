@@ -20,7 +20,7 @@ from overlapse.launch._allocation import current_allocation
 from overlapse.launch._detect import advice
 from overlapse.launch._spread import detect_all
 from overlapse.launch._tasks import launch
-from overlapse.study._parameters import Parameters, in_notebook
+from overlapse.study._parameters import Parameters
 from overlapse.study._results import Results
 
 P = TypeVar("P", bound=Parameters)
@@ -45,9 +45,13 @@ class Phase(Results, Generic[P]):
 
     _parameter_type: type[P]
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if kind := vars(cls).get("_parameter_type"):
+            cls.__signature__ = kind.signature()  # type: ignore[attr-defined]
+
     def __init__(self, **parameters: Any) -> None:
         asked = self._parameter_type.of(parameters)
-        self._source: Run | None = None
         self._imported: list[dict[str, Any]] | None = None
         if asked.from_run is None:
             if imported := self._import(asked):
@@ -61,7 +65,7 @@ class Phase(Results, Generic[P]):
             self._source = Run.existing(asked.from_run)
             entry = self._finished_entry(self._source)
             self._machine = Machine.from_json(entry["machine"])
-            self._p = self._parameter_type.of(entry["parameters"])
+            self._p = asked.as_saved(entry["parameters"])
         super().__init__(Run.writable(asked.out) if asked.out else None, self._machine)
         if self._folder:
             self._check_folder()
@@ -69,8 +73,7 @@ class Phase(Results, Generic[P]):
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
         """Take the parameters from a notebook's `globals()`."""
-        known = cls._parameter_type.names()  # type: ignore[misc]
-        return cls(**in_notebook(namespace, known))
+        return cls(**cls._parameter_type.set_in(namespace))  # type: ignore[misc]
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -84,7 +87,7 @@ class Phase(Results, Generic[P]):
         return self.table("samples")
 
     def save(self) -> Path:
-        """Write the tables and figures to the run folder, and return its renewed report."""
+        """Write tables and figures to the run folder, renew its report, and return the folder."""
         self._check_ready()
         if source := self._source:
             self._fill(lambda: self._copy(source))

@@ -21,7 +21,7 @@ from overlapse.regress import _diagnostics
 from overlapse.regress._fit import fit
 from overlapse.regress._model import LatencyModel
 from overlapse.regress._samples import FEWEST_SIZES, described
-from overlapse.study._parameters import Parameters, in_notebook, parameter, path, several, whole
+from overlapse.study._parameters import Parameters, parameter, path, several, whole
 from overlapse.study._results import Results
 
 _EXAMPLE = Path(__file__).parents[1] / "data" / "latency"
@@ -56,15 +56,16 @@ class Regressors(Results):
         "A protocol switch above the largest size cannot be foreseen.",
     )
     _parameter_type = RegressorParameters
+    __signature__ = RegressorParameters.signature()
 
     def __init__(self, **parameters: Any) -> None:
         self._p = asked = RegressorParameters.of(parameters)
         paths: Any = asked.paths or _EXAMPLE
         if asked.from_run is not None:
-            source = Run.existing(asked.from_run)
+            self._source = source = Run.existing(asked.from_run)
             if self._name not in source.parts():
                 raise OverlapseError(f"{source.path} holds no {self._name} run")
-            self._p = RegressorParameters.of(source.parts()[self._name]["parameters"])
+            self._p = asked.as_saved(source.parts()[self._name]["parameters"])
             paths = source.path / self._name / _ROWS
         self._model = fit(paths, self._p.collective, search=True)
         for note in self._model.notes:
@@ -83,7 +84,7 @@ class Regressors(Results):
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
         """Take the parameters from a notebook's `globals()`."""
-        return cls(**in_notebook(namespace, RegressorParameters.names()))
+        return cls(**RegressorParameters.set_in(namespace))
 
     @property
     def model(self) -> LatencyModel:
@@ -94,7 +95,7 @@ class Regressors(Results):
         return "; ".join(dict.fromkeys(map(described, self._rows["device_name"].unique())))
 
     def save(self) -> Path:
-        """Write the model, tables and figures to the run folder, and return its renewed report."""
+        """Write the model, tables, figures and report to the run folder, and return the folder."""
         folder = self._run.folder(self._name)
         write_whole(folder / _ROWS, csv_text(self._rows.drop(columns="source")))
         self._model.save(folder / "model.json", overwrite=True)

@@ -15,6 +15,7 @@ class Results(Analysis):
     _title: ClassVar[str]
     _question: ClassVar[str]
     _method_limits: ClassVar[tuple[str, ...]] = ()
+    _source: Run | None = None  # The saved run that was opened in place of measuring.
 
     def __init__(self, run: Run | None, machine: Machine) -> None:
         """Without a `run`, a new folder is made once there is something to write."""
@@ -30,15 +31,15 @@ class Results(Analysis):
 
     @property
     def out(self) -> Path:
-        """The run folder."""
-        return self._run.path
+        """The run folder. For an opened run, that one until `save` has made a copy."""
+        return (self._folder or self._source or self._run).path
 
     @property
     def hardware(self) -> str:
         return self._machine.label
 
     def save(self) -> Path:
-        """Write the tables and figures to the run folder, and return its renewed report."""
+        """Write tables and figures to the run folder, renew its report, and return the folder."""
         section = Section(
             title=self._title,
             question=self._question,
@@ -49,7 +50,8 @@ class Results(Analysis):
             figures={name: self.figure(name) for name in self._figures()},
         )
         save_section(self._run.folder(self._name), section, self.hardware)
-        return write_report(self._run)
+        write_report(self._run)
+        return self.out
 
     def _limits(self) -> list[str]:
         return [*self._machine.limits, *self._section_limits()]

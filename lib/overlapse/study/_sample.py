@@ -49,8 +49,6 @@ class SampleParameters(Parameters):
             raise OverlapseError(f"there is no part {self.part} of {self.parts}")
         if self.plan and self.ranks:
             raise OverlapseError("the plan sets the rank counts, so leave out ranks")
-        if self.from_run:
-            raise OverlapseError("from_run is for notebooks; read a sweep with read_benchmarks")
         if self.adaptive and self.parts > 1:
             raise OverlapseError(
                 "adaptive sampling needs all its times in one run: leave out parts"
@@ -63,13 +61,33 @@ class SampleParameters(Parameters):
         return _ADAPTIVE if self.adaptive else _DENSE
 
 
-def sample_latency(configs: Configs = (), **options: Any) -> pd.DataFrame:
-    """Sample as `overlapse sample` does, with its options as keywords. Returns a row for each size.
+def sample_latency(
+    configs: Configs = (),
+    *,
+    out: str | os.PathLike[str] | None = None,
+    dtype: str = SampleParameters.dtype,
+    parts: int = SampleParameters.parts,
+    part: int = SampleParameters.part,
+    plan: bool = SampleParameters.plan,
+    adaptive: bool = SampleParameters.adaptive,
+    max_error_pct: float | None = None,
+    max_sizes: int | None = None,
+    timer: str = SampleParameters.timer,
+    warmup: int | None = None,
+    iterations: int | None = None,
+    ranks: int | None = None,
+    backend: str = SampleParameters.backend,
+    nccl_library: str | os.PathLike[str] | None = None,
+    mps: bool = SampleParameters.mps,
+    stall_seconds: float = SampleParameters.stall_seconds,
+) -> pd.DataFrame:
+    """Sample as `overlapse sample` does without `--on`. Returns a row for each size.
 
     `configs` are files or the names of shipped configs. Sizes that `out` already holds are kept.
     With `adaptive`, `estimated_error_pct` is the mean error to expect at the config's other sizes,
     and `switch_factor` is the step in time at the first size after each protocol switch.
     """
+    options = {name: value for name, value in locals().items() if name != "configs"}
     import pandas as pd
 
     rows = []

@@ -118,7 +118,7 @@ class TraceAnalysis(Analysis):
     def _limits(self) -> list[str]:
         return [*self._problems, *self._method_limits()]
 
-    def workload(self, step: int | None = None) -> "Workload":
+    def workload(self, *, step: int | None = None) -> "Workload":
         """One step, to replay and tune: the ProfilerStep of that number, or else a typical one."""
         from overlapse.traces._workload import workload_of
 
@@ -134,13 +134,13 @@ class TraceAnalysis(Analysis):
         overwrite: bool = False,
         step: int | None = None,
     ) -> Path:
-        """Write to a folder, by default a new one under ./runs. Return the report, or the folder.
+        """Write to a folder, by default a new one under ./runs. Return it.
 
         Without the report there are no figures and no calls.csv, and plotting is never loaded.
         With it comes the workload of a typical step, if the traces give one. A `step` asks for the
         workload of that one, report or not.
         """
-        workload = None if step is None else self.workload(step)
+        workload = None if step is None else self.workload(step=step)
         if report and workload is None:
             with contextlib.suppress(OverlapseError):
                 workload = self.workload()
@@ -165,7 +165,7 @@ class TraceAnalysis(Analysis):
                 write_workload(folder.path / WORKLOAD, workload)
             if report:
                 self._write_report(folder, files, problems)
-        return folder.path / REPORT if report else folder.path
+        return folder.path
 
     @cached_property
     def _problems(self) -> list[str]:

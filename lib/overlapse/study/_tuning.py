@@ -126,10 +126,10 @@ class Tuning(ProxyPhase[TuningParameters]):
         return figures
 
     def _samples(self) -> pd.DataFrame:
-        stages = [
-            self._rows(stage).assign(stage=stage) for stage in ("search", "confirm", "verify")
-        ]
-        return pd.concat([rows for rows in stages if not rows.empty], ignore_index=True)
+        names = {"search": "search", "confirm": "confirmation", "verify": "new launch"}
+        stages = [self._rows(key).assign(stage=name) for key, name in names.items()]
+        samples = pd.concat([rows for rows in stages if not rows.empty], ignore_index=True)
+        return samples.rename(columns={"setting": "policy"})
 
     def _speedup(self) -> pd.DataFrame:
         rows = []
