@@ -20,7 +20,7 @@ def test_the_notebook_compares_every_method_on_fresh_blocks(tmp_path):
         "online",
         "oracle",
     ]
-    samples = pd.read_csv(out / "evaluation/samples.csv").pivot(index="block", columns="setting")
+    samples = pd.read_csv(out / "evaluation/samples.csv").pivot(index="block", columns="policy")
     ratios = samples["step_ms"]["default"] / samples["step_ms"][speedups["policy"]["online"]]
     assert speedups["speedup"]["online"] == pytest.approx(ratios.prod() ** (1 / 4))
     learning = pd.read_csv(out / "evaluation/learning.csv")

@@ -1,12 +1,15 @@
 """What users have stored must open whole in every later release. Never regenerate these files."""
 
+import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import overlapse
+from overlapse._runs import Run
 from overlapse.formats._workload import program_of
+from overlapse.study._on_modal import _Ticket
 
 STORED = Path(__file__).parent / "data" / "stored" / "1"
 
@@ -29,6 +32,40 @@ def test_a_study(tmp_path, monkeypatch, kind, table, column, row, value):
     assert all(len(part.table(name).columns) for name in part.table_names)
     assert part.findings() and "runs" not in repr(part) and part.out == STORED / "study"
     assert not list(tmp_path.iterdir())  # Opening a run writes nothing.
+
+
+@pytest.mark.parametrize(
+    ("kind", "table", "column", "value"),
+    [
+        (overlapse.Evaluation, "speedups", "speedup", 3.862214),
+        (overlapse.CollectivesTour, "cost", "time_us", 1130.745),
+        (overlapse.IterationProxy, "settings", "step_ms", 7.014065),  # Of a replayed workload.
+        (overlapse.Regressors, "residuals", "measured_us", 730.416),
+    ],
+)
+def test_the_other_notebooks(kind, table, column, value):
+    part = kind(from_run=STORED / "extras")
+    assert part.table(table)[column].iloc[0] == pytest.approx(value)
+    assert all(len(part.table(name)) for name in part.table_names) and part.findings()
+
+
+def test_a_split_sweep_and_an_adaptive_one(tmp_path):
+    written = overlapse.merge_samples(STORED / "sweep", out=tmp_path)
+    rows = overlapse.read_benchmarks([path for path in written if path.stem.endswith("_1_2")])
+    assert rows["collective"].value_counts().to_dict() == {"all_reduce": 10, "all_gather": 6}
+    times = rows.set_index(["collective", "size_bytes"])["time_us"]
+    assert (times["all_reduce", 133_120], times["all_gather", 64]) == (6003.546, 730.416)
+
+
+def test_the_files_that_mark_a_capture_an_analysis_and_a_run_on_modal(tmp_path):
+    folder = shutil.copytree(STORED / "marks", tmp_path / "capture")
+    shutil.copytree(STORED.parents[1] / "ddp", folder / "torch")
+    analysis = overlapse.TraceAnalysis(folder)
+    assert analysis.problems() == []
+    with pytest.raises(overlapse.OverlapseError, match="already holds an analysis"):
+        analysis.save(folder, report=False)
+    ticket = _Ticket.of(Run(folder))
+    assert (ticket.folder, ticket.call, ticket.asked["gpu"]) == ("h100-1a2b3c4d", "fc-01", "H100:2")
 
 
 def test_saving_an_opened_run_copies_it(tmp_path, monkeypatch):
