@@ -144,6 +144,7 @@ def test_the_shipped_configs_cover_the_published_ranges(name):
         ("[1001]", "[1000000000]", "the limit is 100000"),
         ("'add'", "'ad'", "must be add or mul"),
         ('"small"', '"../small"', "goes into file names"),
+        ('"small"', '"my_all_gather"', "allreduce would be read as those of all_gather"),
         ('"allreduce"', '"barrier"', "function_name 'barrier' is none of"),
     ],
 )

@@ -61,9 +61,14 @@ def _from_name(file_name: str) -> tuple[str | None, str | None, str]:
             "shape counts elements, and the file's name does not say of which precision; "
             "name it like NVIDIAH100_allreduce_fp16.csv"
         )
-    parts = file_name[: precision.start()].split("_")
+    return *operation_in(file_name[: precision.start()]), precision[1].lower()
+
+
+def operation_in(name: str) -> tuple[str | None, str | None]:
+    """What stands before the first collective in a part of a file's name, and that collective."""
+    parts = name.split("_")
     for start in range(len(parts)):
         for length in (3, 2, 1):
             if collective := words.collective_named("".join(parts[start : start + length])):
-                return "_".join(parts[:start]) or None, collective, precision[1].lower()
-    return None, None, precision[1].lower()
+                return "_".join(parts[:start]) or None, collective
+    return None, None

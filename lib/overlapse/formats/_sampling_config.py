@@ -9,7 +9,8 @@ from typing import Any
 
 from overlapse._collectives import COLLECTIVES
 from overlapse._errors import OverlapseError
-from overlapse.formats._guide_tables import COLUMNS
+from overlapse.formats._guide_tables import COLUMNS, operation_in
+from overlapse.formats._measurements import collective_named
 from overlapse.formats._yaml import read_mapping
 
 SHIPPED = Path(__file__).parents[1] / "data" / "sampling"
@@ -23,7 +24,7 @@ _COUNTS = {"wait": (4, 0), "warmup": (6, 0), "active": (10, 1)}  # The default, 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingConfig:
-    kernel: str  # Only labels the files.
+    kernel: str  # Labels the files. A reader takes the collective from that.
     collective: str  # One of ours, or p2p.
     shapes: list[int]  # Elements of a rank's input.
     warmup_shape: int
@@ -69,6 +70,11 @@ def _config(values: dict[str, Any]) -> SamplingConfig:
     kernel = _one(values, "kernel_name", collective.replace("_", ""))
     if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", kernel, re.ASCII):
         raise OverlapseError(f"kernel_name {kernel!r} goes into file names: use letters and digits")
+    if (named := operation_in(kernel)[1]) not in (None, collective_named(collective)):
+        raise OverlapseError(
+            f"kernel_name {kernel!r} goes into file names, so the times of {function} would be "
+            f"read as those of {named}. Change it, or leave it out"
+        )
     columns = values.get("columns_name") or COLUMNS
     if [str(name).strip().lower() for name in columns] != [name.lower() for name in COLUMNS]:
         raise OverlapseError(f"columns_name must be {', '.join(COLUMNS)}, or be left out")
