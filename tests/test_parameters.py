@@ -8,6 +8,7 @@ from overlapse import Baseline, OverlapseError, run_study
 from overlapse._collectives import bus_factor, parse_size
 from overlapse.formats._yaml import read_mapping
 from overlapse.study._notebooks import NOTEBOOKS, find_notebook, init
+from overlapse.study._run import measuring_plan
 
 
 @pytest.fixture(autouse=True)
@@ -126,3 +127,12 @@ def test_sizes_and_bus_bandwidth_follow_nccl_tests():
     assert [parse_size(size) for size in (8, "8K", "8M", "8g")] == [8, 2**13, 2**23, 2**33]
     collectives = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
     assert [bus_factor(name, 8) for name in collectives] == [1.75, 0.875, 0.875, 1]
+
+
+@pytest.mark.parametrize("text", ["blocks: 5", "blocks: 2"])
+def test_an_edited_preset_that_is_not_asked_for_gets_a_note(tmp_path, capsys, text):
+    preset = init(tmp_path) / "phase1-baseline/params/quick.yml"
+    preset.write_text(text)
+    assert not any(measuring_plan([], None, {}).values())
+    (note,) = capsys.readouterr().out.splitlines()
+    assert str(preset) in note and "--preset quick" in note

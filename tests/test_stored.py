@@ -107,6 +107,17 @@ def test_a_tuned_job_and_its_policy():
     assert "overlapse used 0.11% of that time" in " ".join(job.findings())
 
 
+def test_the_tuner_notebook_never_replaces_a_jobs_policy(tmp_path):
+    out = shutil.copytree(STORED / "tuned", tmp_path / "tuned")
+    before = sorted(out.rglob("*"))
+    for start in (overlapse.run_study, overlapse.Tuning):
+        for given in ({}, {"from_run": STORED / "study"}):
+            with pytest.raises(overlapse.OverlapseError, match="holds a tuned job"):
+                start(out=out, **given)
+    assert sorted(out.rglob("*")) == before
+    assert overlapse.read_policy(out) == overlapse.read_policy(STORED / "tuned")
+
+
 def test_a_latency_model():
     model = overlapse.LatencyModel.load(STORED / "model.json")
     answer = model.predict("all_reduce", nodes=1, gpus_per_node=2, size_bytes=["128M", "1G"])

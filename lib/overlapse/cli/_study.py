@@ -85,7 +85,10 @@ def add(command: Commands) -> None:
         "collectives-tour, regressors, or an .ipynb",
     )
     run.add_argument(
-        "--preset", choices=["quick", "full"], help="default: as in the notebooks, quick"
+        "--preset",
+        choices=["quick", "full"],
+        help="read this file of each params/ folder (default: none, but the notebooks' own values, "
+        "which ship as quick's)",
     )
     run.add_argument(
         "-p",

@@ -44,11 +44,21 @@ class Notebook:
         found: type[Parameters] = phase._parameter_type
         return found
 
-    def preset(self, preset: str) -> Mapping[str, Any]:
+    def preset_file(self, preset: str) -> Path:
         """The notebook's own params/NAME-PRESET.yml, or else its folder's params/PRESET.yml."""
         folders = (self.path.parent, shipped() / NOTEBOOKS[self.name][0])
         names = (f"{self.name}-{preset}.yml", f"{preset}.yml")
-        path = next(p for f in folders for name in names if (p := f / "params" / name).exists())
+        return next(p for f in folders for name in names if (p := f / "params" / name).exists())
+
+    def has_edited_quick(self) -> bool:
+        """As it ships, the quick preset only repeats the defaults."""
+        try:
+            return self.parameter_type.of(self.preset("quick")) != self.parameter_type()
+        except OverlapseError:
+            return True
+
+    def preset(self, preset: str) -> Mapping[str, Any]:
+        path = self.preset_file(preset)
         values = read_mapping(path)
         try:
             self.parameter_type.of(values)

@@ -29,8 +29,9 @@ def study_on_slurm(
     counts = [_ranks(asked_ranks(n, v), v.get("backend"), resources) for n, v in plan.items()]
     if counts[0] and len(set(counts)) == 1:
         parameters = {**parameters, "ranks": str(counts[0])}
+        plan = {notebook: values | {"ranks": counts[0]} for notebook, values in plan.items()}
     if out:
-        check_resumable(measuring_plan(notebooks, preset, parameters), Run(out))
+        check_resumable(plan, Run(out))
     words = ["run", *(str(notebook.path) for notebook in plan)]
     words += ["--preset", preset] if preset else []
     words += [word for pair in parameters.items() for word in ("-p", *pair)]

@@ -20,6 +20,7 @@ from overlapse.launch._allocation import current_allocation
 from overlapse.launch._detect import advice
 from overlapse.launch._spread import detect_all
 from overlapse.launch._tasks import launch
+from overlapse.online._journal import PART
 from overlapse.study._parameters import Parameters
 from overlapse.study._results import Results
 
@@ -37,6 +38,15 @@ def refuse_to_mix(run: Run, name: str, changes: list[str]) -> None:
             f"{run.path} already holds a {name} run with {'; '.join(changes)}. "
             "Choose another folder, repeat its parameters to resume it, or open it with --from "
             "(in Python, from_run)."
+        )
+
+
+def spare_tuned_job(run: Run, name: str) -> None:
+    """A folder has one policy.conf, and a job's may have cost hours of training."""
+    if name == "tuner" and PART in run.parts():
+        raise OverlapseError(
+            f"{run.path} holds a tuned job, whose policy.conf the tuner notebook would replace. "
+            "Choose another folder."
         )
 
 
@@ -154,6 +164,7 @@ class Phase(Results, Generic[P]):
 
     def _check_folder(self) -> None:
         """Samples of another experiment are never mixed in or overwritten."""
+        spare_tuned_job(self._run, self._name)
         entry = self._run.parts().get(self._name)
         if entry is None:
             if self._run.saved_samples_file(self._name).exists():

@@ -12,7 +12,7 @@ from overlapse.formats._workload_file import read_workload
 from overlapse.online._journal import PART
 from overlapse.study._notebooks import NOTEBOOKS, STUDY, Notebook, find_notebook
 from overlapse.study._parameters import one_of
-from overlapse.study._phase import differences, refuse_to_mix
+from overlapse.study._phase import differences, refuse_to_mix, spare_tuned_job
 from overlapse.study._tune import redraw_job
 
 PRESETS = ("quick", "full")
@@ -44,6 +44,8 @@ def run_study(
         source = Run.existing(from_run)
         plan = _redrawing(source, names)
     run = Run.writable(out)
+    for notebook in plan:
+        spare_tuned_job(run, notebook.name)
     if source and not names and PART in source.parts():
         redraw_job(source, run)
     try:
@@ -77,6 +79,9 @@ def measuring_plan(names: Sequence[str], preset: str | None, parameters: Mapping
             raise unknown_name("parameter", name, known)
     plan = {}
     for notebook in notebooks:
+        if not preset and notebook.has_edited_quick():
+            edited = notebook.preset_file("quick")
+            print(f"Note: {edited} is edited, and is read only with --preset quick.", flush=True)
         values = dict(notebook.preset(one_of(*PRESETS)(preset)) if preset else {})
         values |= {n: v for n, v in parameters.items() if n in notebook.parameter_type.names()}
         checked = vars(notebook.parameter_type.of(values))
@@ -99,6 +104,7 @@ def asked_ranks(notebook: Notebook, values: Mapping[str, Any]) -> int | None:
 def check_resumable(plan: Plan, run: Run) -> None:
     """As far as is known without the machine. A notebook would object only after a long wait."""
     for notebook, values in plan.items():
+        spare_tuned_job(run, notebook.name)
         if entry := run.parts().get(notebook.name):
             asked = notebook.parameter_type.of(values).measured()
             known = {name: value for name, value in asked.items() if value not in (None, "auto")}
