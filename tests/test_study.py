@@ -126,10 +126,11 @@ def test_samples_of_other_parameters_are_not_mixed_in(run):
 
 
 @pytest.mark.parametrize(
-    ("confirmation", "new_launch", "kept"), [(1.2, 1.2, True), (1.0, 1.2, False), (1.2, 1.0, False)]
+    ("confirmation", "new_launch", "bucket_mib", "kept"),
+    [(1.2, 1.2, 32, True), (1.2, 1.2, 3, True), (1.0, 1.2, 32, False), (1.2, 1.0, 32, False)],
 )
 def test_a_winner_is_kept_only_if_both_checks_back_it(
-    run, tmp_path, confirmation, new_launch, kept
+    run, tmp_path, confirmation, new_launch, bucket_mib, kept
 ):
     def blocks(stage, speedup):
         for number in range(6):
@@ -141,7 +142,7 @@ def test_a_winner_is_kept_only_if_both_checks_back_it(
     samples = shutil.copytree(run, tmp_path / "edited") / "tuner/samples.jsonl"
     records = [
         *(r for r in map(json.loads, text_of(samples).splitlines()) if "search" in r["key"]),
-        {"key": "choice", "rows": [{"policy": "# bucket_bytes 4096", "calls": []}]},
+        {"key": "choice", "rows": [{"policy": f"# bucket_bytes {bucket_mib << 20}", "calls": []}]},
         *blocks("confirm", confirmation),
         *blocks("verify", new_launch),
     ]
@@ -151,6 +152,8 @@ def test_a_winner_is_kept_only_if_both_checks_back_it(
     tuning.measure()
     report = text_of(tuning.save() / "report.html")
 
-    assert read_policy(tuning.out / "policy.conf") == Policy(bucket_bytes=4096 if kept else None)
-    assert ("bucket_cap_mb" in report, "Keep the default" in report) == (kept, not kept)
+    assert read_policy(tuning.out) == Policy(bucket_bytes=bucket_mib << 20 if kept else None)
+    assert ("Keep the default" in report) == (not kept)
+    assert ("bucket_cap_mb=32" in report) == (kept and bucket_mib == 32)
+    assert ("no reason to make" in report and "bucket_cap_mb" not in report) == (bucket_mib == 3)
     assert tuning.findings()[-1].endswith("no win.")  # The default against itself.

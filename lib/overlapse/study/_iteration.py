@@ -130,7 +130,10 @@ class IterationProxy(ProxyPhase[IterationParameters]):
                     f"Half of the blocks chose {name} ({best:.3g} GB/s) for its step time, and in "
                     f"the other half it is {gain} as fast as the default."
                     if gain.wins
-                    else f"No {knob} shortens the default's step beyond noise."
+                    else "Half of the blocks chose the default for its step time."
+                    if name == "default"
+                    else f"Half of the blocks chose {name} for its step time, but the other half "
+                    f"does not confirm a gain: {gain}."
                 )
                 findings.append(
                     f"The {knob} with the best isolated bandwidth is {widest.setting} "

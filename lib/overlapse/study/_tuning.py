@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
+from overlapse._collectives import format_size
 from overlapse._settings import Policy, Setting
 from overlapse._stats import Ratio
 from overlapse.formats._policy import parse_policy, write_policy
@@ -18,6 +19,7 @@ from overlapse.study._proxy import ProxyParameters, ProxyPhase
 
 _CANDIDATE = "candidate.conf"
 _WINNER = "The search's winner. The run's policy.conf holds it only if it was confirmed."
+_DDP_BUCKET_BYTES = 25 * 2**20
 _STAGES = {
     "control": ("confirm", "default again"),
     "confirmation": ("confirm", "policy"),
@@ -165,10 +167,16 @@ class Tuning(ProxyPhase[TuningParameters]):
         speedup = f"Keep the default: {objection}."
         if not objection:
             speedup = f"{self._speedups()['new launch']}, measured in a new launch."
-        return {
-            "cost": _pairs.communication_cost(self._times("confirm")),
-            **policy_answer(self.policy, speedup),
-        }
+        answer = policy_answer(self.policy, speedup)
+        if (bucket_bytes := self.policy.bucket_bytes) and self._p.size:
+            answer["note"] = f"The default is the proxy's: buckets of {format_size(self._p.size)}."
+            if bucket_bytes < _DDP_BUCKET_BYTES:
+                del answer["use"]
+                answer["note"] += (
+                    f" DDP's own are {format_size(_DDP_BUCKET_BYTES)}, so this is no reason to "
+                    "make a job's smaller."
+                )
+        return answer | {"cost": _pairs.communication_cost(self._times("confirm"))}
 
     def _findings(self) -> list[str]:
         speedups, search, calls = self._speedups(), self._search(), self._calls()
