@@ -66,6 +66,7 @@ def contents(folder):
         ("apply bad.conf -- touch started", "policy bad.conf: line 2: channels '400'"),
         ("apply good.conf -- no-such-program", "cannot run 'no-such-program'"),
         ("apply good.conf -- train.py", "Put its launcher first"),
+        ("apply good.conf -- A=1 true", "put `env` first"),
         ("init good.conf", "cannot copy the notebooks"),
     ],
 )
@@ -93,6 +94,17 @@ def test_a_mistake_found_inside_a_notebook_looks_the_same():
 def test_apply_runs_a_job_under_the_policy_and_passes_its_status_on():
     done = overlapse("apply", "good.conf", "--", sys.executable, "-c", JOB, "--", "--help")
     assert (done.returncode, done.stdout, done.stderr) == (7, "tree ll 4 -- --help\n", "")
+
+
+def test_apply_says_that_advice_on_buckets_is_for_the_script(tmp_path):
+    (tmp_path / "buckets.conf").write_text(f"# bucket_bytes {3 * 2**20}\n")
+    done = overlapse("apply", "buckets.conf", "--", "true")
+    assert done.returncode == 0 and "bucket_cap_mb=3." in done.stderr
+
+
+def test_a_command_in_quotes_is_named_as_such(capfd):
+    assert main(["apply", "good.conf", "--", "torchrun train.py"]) == 2
+    assert "without quotes" in capfd.readouterr().err
 
 
 def test_apply_takes_a_run_folder_for_its_policy():

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from overlapse._collectives import format_size
 from overlapse._errors import OverlapseError
 from overlapse._machine import Machine, overrides
 from overlapse.formats._policy import policy_path, read_policy
@@ -98,7 +99,15 @@ def _plugin_variables(policy_file: str | os.PathLike[str] | None) -> dict[str, s
         policy_file = os.environ.get("NCCL_TUNER_CONFIG_FILE") or None
     if policy_file is not None:
         policy_file = policy_path(policy_file)
-        if any(rule.registered is not None for rule in read_policy(policy_file).rules):
+        policy = read_policy(policy_file)
+        if policy.bucket_bytes:
+            print(
+                f"overlapse: {policy_file} advises buckets of {format_size(policy.bucket_bytes)}, "
+                "which no plugin can set. In DDP that is "
+                f"bucket_cap_mb={policy.bucket_bytes / 2**20:g}.",
+                file=sys.stderr,
+            )
+        if any(rule.registered is not None for rule in policy.rules):
             print(
                 f"overlapse: {policy_file} depends on whether a buffer is registered, which each "
                 "rank works out for itself. The job will HANG if they ever differ.",

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import re
 import signal
 import subprocess
 import threading
@@ -21,12 +22,21 @@ def run_command(
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
-        hint = ". Put its launcher first, as in: -- torchrun ..." * command[0].endswith(".py")
-        raise OverlapseError(f"cannot run {command[0]!r}: {error.strerror}{hint}") from None
+        raise OverlapseError(
+            f"cannot run {command[0]!r}: {error.strerror}{_hint(command[0])}"
+        ) from None
     if threading.current_thread() is threading.main_thread():
         _wait_and_forward(child, [] if signals is None else signals)
     status = child.wait()
     return 128 - status if status < 0 else status
+
+
+def _hint(program: str) -> str:
+    if re.match(r"\w+=", program):
+        return ". Set variables before `overlapse`, or put `env` first"
+    if " " in program and not os.path.exists(program):
+        return ". Give the command without quotes around it"
+    return ". Put its launcher first, as in: -- torchrun ..." * program.endswith(".py")
 
 
 def _wait_and_forward(child: "subprocess.Popen[bytes]", signals: list[int]) -> None:
