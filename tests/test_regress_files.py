@@ -15,6 +15,7 @@ from overlapse import LatencyModel, OverlapseError, fit_latency
 from overlapse.cli._main import main
 from overlapse.formats import _guide_settings, _vidur
 from overlapse.formats._guide_settings import Regressor, Table
+from test_regress import SIZES, rows
 
 SHAPES = np.arange(1, 7) * 2**20
 TIMES = 20 + SHAPES / 1024
@@ -77,6 +78,19 @@ def test_settings_are_honoured_but_never_beyond_the_range(folder):
     far = model.predict("all_gather", nodes=2, gpus_per_node=4, size_bytes=2**25 * 16)["time_us"][0]
     assert far == pytest.approx(20 + 2**15, rel=0.01)
     assert times_of(fit_latency(folder, search=True)) == pytest.approx(TIMES, rel=1e-3)
+
+
+def test_tables_of_a_replaced_model_stay_and_are_named(tmp_path, capsys):
+    for nodes in (2, 4):
+        rows(nodes, 4, sizes=SIZES[-6:]).to_csv(table := tmp_path / "times.csv")
+        assert main(["fit", str(table), "--out", str(tmp_path / "m"), "--overwrite"]) == 0
+    assert capsys.readouterr().err.count("also holds X100_allreduce_fp16_2_4.csv, which") == 1
+    assert (tmp_path / "m/X100_allreduce_fp16_2_4.csv").exists()
+
+
+def test_a_table_in_place_of_a_path_is_refused():
+    with pytest.raises(OverlapseError, match="takes paths"):
+        fit_latency(rows())
 
 
 def test_nothing_is_overwritten_unasked(folder, capsys):

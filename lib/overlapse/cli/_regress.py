@@ -1,8 +1,10 @@
 """`fit`, `predict` and `whatif`."""
 
 import argparse
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +22,15 @@ def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+@contextlib.contextmanager
+def _warnings_said() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for note in notes:
+        _say(f"overlapse: {note.message}")
+
+
 def _fit(arguments: argparse.Namespace) -> int:
     from overlapse.regress._fit import fit
     from overlapse.regress._store import check_free
@@ -28,7 +39,8 @@ def _fit(arguments: argparse.Namespace) -> int:
     model = fit(arguments.paths, arguments.collective, arguments.search, arguments.threads, _say)
     for note in model.notes:
         _say(f"overlapse: {note}")
-    model.save(arguments.out, overwrite=arguments.overwrite)
+    with _warnings_said():
+        model.save(arguments.out, overwrite=arguments.overwrite)
     curves = model.curves.loc[:, :"error_pct"]  # type: ignore[misc]
     for name in ("min_bytes", "max_bytes"):
         curves[name] = curves[name].map(format_size)
@@ -43,12 +55,8 @@ def _fit(arguments: argparse.Namespace) -> int:
 def _load(path: str) -> "LatencyModel":
     from overlapse.regress._model import LatencyModel
 
-    with warnings.catch_warnings(record=True) as notes:
-        warnings.simplefilter("always", UserWarning)
-        model = LatencyModel.load(path, progress=_say)
-    for note in notes:
-        _say(f"overlapse: {note.message}")
-    return model
+    with _warnings_said():
+        return LatencyModel.load(path, progress=_say)
 
 
 def _predict(arguments: argparse.Namespace) -> int:
@@ -116,7 +124,9 @@ def add(command: Commands) -> None:
         help="a folder, which estimate-train-time can use too, or one file ending in .json",
     )
     fit.add_argument(
-        "--overwrite", action="store_true", help="replace an earlier model and its tables"
+        "--overwrite",
+        action="store_true",
+        help="replace an earlier model, and tables of the same name",
     )
     fit.add_argument(
         "--search", action="store_true", help="choose every model anew, whatever {GPU}.csv says"

@@ -24,7 +24,7 @@ _COLUMNS = [*KEY, "size_bytes", "time_us", "device_name", "source", "function", 
 MOST_GB_S = {"inside a node": 2000, "between nodes": 1000}
 _LEAST_US = 0.1
 _USUAL = {"setting": "default", "stress": "idle", "stressor": "", "redop": "sum"}
-_TABLE_NAME = re.compile(r"(.+?)_(?:fp16|bf16|fp32|fp64)(_\d+_\d+)?(?![a-z0-9])", re.IGNORECASE)
+TABLE_NAME = re.compile(r"(.+?)_(?:fp16|bf16|fp32|fp64)(_\d+_\d+)?(?![a-z0-9])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def files_in(paths: Paths) -> list[Path]:
 
 
 def _is_cached_model(path: Path) -> bool:
-    beside_table = _TABLE_NAME.match(path.name) and path.with_suffix(".csv").is_file()
+    beside_table = TABLE_NAME.match(path.name) and path.with_suffix(".csv").is_file()
     return path.suffix == ".pkl" or bool(path.suffix == ".json" and beside_table)
 
 
@@ -110,7 +110,7 @@ def _labelled(table: pd.DataFrame) -> pd.DataFrame:
     table["function"] = table["collective"].str.replace("send_recv", "p2p").str.replace("_", "")
     table["pooled"] = False
     for (source, gpu), rows in table.groupby(["source", "gpu"]):
-        name = _TABLE_NAME.match(Path(str(source)).name)
+        name = TABLE_NAME.match(Path(str(source)).name)
         if name and name[1].startswith(f"{gpu}_"):
             table.loc[rows.index, "function"] = gpu_name(name[1].removeprefix(f"{gpu}_")).lower()
             table.loc[rows.index, "pooled"] = not name[2]

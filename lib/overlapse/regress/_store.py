@@ -1,6 +1,7 @@
 """A model on disk: one JSON file, alone or in a regressor folder of estimate-train-time."""
 
 import hashlib
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from overlapse.formats._dtypes import ELEMENT_BYTES
 from overlapse.formats._guide_settings import Settings, Table
 from overlapse.formats._guide_tables import COLUMNS, SHAPE_IS_A_SHARE
 from overlapse.regress._curve import Curve
-from overlapse.regress._samples import MODEL_FILE, Samples
+from overlapse.regress._samples import MODEL_FILE, TABLE_NAME, Samples
 
 FORMAT = 1
 _KIND = "overlapse latency model"
@@ -122,10 +123,27 @@ def write(
     tables = "" if path == out else tables_digest(out, files)
     model = msgspec.json.encode(Stored(_KIND, FORMAT, curves, notes, tables)) + b"\n"
     write_together({**files, path: model})  # Some of the tables alone would pass for a model.
+    if origin and path != out and (stale := _other_tables(out, origin)):
+        warnings.warn(
+            f"{out} also holds {', '.join(stale)}, which this model was not fitted on. Remove "
+            "them, or a fit of that folder will take them in.",
+            stacklevel=3,
+        )
+
+
+def _other_tables(out: Path, origin: Origin) -> list[str]:
+    """Tables that an earlier model left. They may be the only copy of some times, so they stay."""
+    own = {(out / table.file_name).resolve() for table in _tables(origin.samples.rows)}
+    own |= {path.resolve() for path in origin.samples.files}
+    tables = (path for path in sorted(out.glob("*.csv")) if TABLE_NAME.match(path.name))
+    return [path.name for path in tables if path.resolve() not in own]
 
 
 def _exists(path: Path) -> OverlapseError:
-    return OverlapseError(f"{path} exists; choose another --out, or replace it with --overwrite")
+    return OverlapseError(
+        f"{path} exists; choose another --out, or replace it with "
+        "--overwrite (overwrite=True in Python)"
+    )
 
 
 def _folder(out: Path, origin: Origin, overwrite: bool) -> dict[Path, str]:
