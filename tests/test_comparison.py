@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from overlapse import Comparison, OverlapseError
+from overlapse.study._comparison import _EXAMPLES
 from overlapse.study._differences import Sample, difference
 from overlapse.study._execute import execute, kernels
 from printed_runs import Printed
@@ -89,6 +90,13 @@ def test_run_folders_are_matched_by_condition_with_intervals_from_blocks(tmp_pat
     assert titles == ["idle", "high, compute"]
     beside_a_file = Comparison([tmp_path / "a", saved("c.out", Printed())]).table("summary")
     assert beside_a_file[["stress", "in_place", "sizes"]].to_numpy().tolist() == [["idle", True, 4]]
+
+
+def test_a_cpu_run_beside_a_gpus_file_is_told_apart():
+    on_cpu = Path(__file__).parent / "data/stored/1/study"
+    findings = " ".join(Comparison({"cpu": on_cpu, "gpu": _EXAMPLES / "all_reduce.txt"}).findings())
+    assert "They differ in gpu: CPU-gloo in cpu, NVIDIA H200 in gpu." in findings
+    assert "0.00x" not in findings
 
 
 def test_what_is_left_out_and_what_else_differs_is_said(saved):

@@ -53,7 +53,9 @@ def benchmark_listing(table: pd.DataFrame) -> str:
 
 
 def log_listing(log: NcclLog) -> str:
-    transports = [f"{row.transport} ({row.pairs} pairs)" for row in log.transports.itertuples()]
+    transports = [
+        f"{row.transport} ({row.pairs} one-way pairs)" for row in log.transports.itertuples()
+    ]
     facts = {
         "NCCL": log.version or "the version is not logged",
         "Network": log.network,

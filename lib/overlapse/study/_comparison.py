@@ -193,14 +193,16 @@ class Comparison(Analysis):
     def _point(self, row: "pd.Series[Any]") -> str:
         where = plots.describe({name: row[name] for name in self._conditions})
         size = format_size(row["size_bytes"])
-        return f"{row['ratio']:.2f}x at {size}{f' ({where})' if where else ''}"
+        return f"{row['ratio']:#.3g}x at {size}{f' ({where})' if where else ''}"
 
     def _contrasts(self) -> list[str]:
         """Say what else differs, lest it be taken for the change of interest."""
         sentences = []
+        device = self._samples.reindex(columns=["gpu", "device_name"]).astype("string")
+        samples = self._samples.assign(gpu=device["gpu"].fillna(device["device_name"]))
         for column in [*_CONDITIONS, "gpu", "nccl"]:
-            if column in self._samples and column not in self._conditions:
-                rows = self._samples[["name", column]].dropna().drop_duplicates()
+            if column in samples and column not in self._conditions:
+                rows = samples[["name", column]].dropna().drop_duplicates()
                 if rows[column].nunique() > 1:
                     values = ", ".join(
                         name if value == name else f"{value or 'none'} in {name}"
