@@ -13,6 +13,7 @@ from matplotlib.text import Text
 import overlapse
 from overlapse._settings import ALGORITHMS, PROTOCOLS
 from overlapse.plots import _style
+from overlapse.report._sentences import as_html
 
 STORED = Path(__file__).parent / "data" / "stored" / "1"
 UNIT = re.compile(r"\((µs|ms|s|GB/s|%|x)\)|[Ss]ize|Step|Channels")
@@ -105,3 +106,22 @@ def test_a_figure_that_was_changed_after_it_was_shown_is_saved_as_changed(drawn_
     if drawn_between:
         figure.draw_without_rendering()
     assert _style.png(figure) != shown
+
+
+def test_a_policy_has_the_colour_of_its_setting():
+    assert _style.policy_colour("buckets of 3 MiB") == _style.colour("larger buckets")
+    assert _style.policy_colour("ring/ll/4ch for every call") == _style.colour("ring/ll")
+    assert _style.policy_colour("default") == _style.colour("default")
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_a_band_is_drawn_and_explained_only_where_there_are_repeats(tmp_path, repeats):
+    times = [math.sqrt, math.log][:repeats]
+    files = [table_file(tmp_path / f"{time.__name__}.csv", time) for time in times]
+    figure = measured(overlapse.Baseline, paths=files, out=tmp_path / "run").figure("bandwidth")
+    explained = [text for text in texts(figure) if "middle half" in text]
+    assert len(figure.axes[0].collections) == len(explained) == repeats - 1
+
+
+def test_backticks_become_code_and_markup_stays_text():
+    assert as_html("<b>`a<i>`") == "&lt;b&gt;<code>a&lt;i&gt;</code>"

@@ -23,6 +23,7 @@ STRESS = {"idle": INK, "low": "#e6b800", "medium": "#e8710a", "high": "#b3121b"}
 BUCKETS = "#029e73"
 _HUES = ["Oranges", "Blues", "Purples", "RdPu", "Greens", "light:#9a9a00", "light:#7a4a21"]
 _FAMILIES = dict(zip(ALGORITHMS, _HUES, strict=True)) | {"": "light:#008b8b"}
+_MARKERS = dict(zip(PROTOCOLS, "v^s", strict=True))
 _OTHERS = ["#b3121b", "#e6b800", "#6a3d9a", "#17becf", "#e377c2", "#8c564b", "#7f7f00", "#5f7f9f"]
 _DRAWN: WeakKeyDictionary[Figure, bytes] = WeakKeyDictionary()
 
@@ -85,6 +86,16 @@ def colour(setting: str) -> Any:
     if algorithm:
         return sns.color_palette(_FAMILIES[algorithm], 8)[5]
     return {"default": INK, "larger buckets": BUCKETS}.get(setting)
+
+
+def marker(setting: str) -> str:
+    """A shape for the protocol, since the shades of one hue are hard to tell apart."""
+    return next((_MARKERS[part] for part in setting.split("/") if part in _MARKERS), "o")
+
+
+def policy_colour(policy: str) -> Any:
+    """As its first setting, or its bucket size, has in other figures."""
+    return BUCKETS if policy.startswith("buckets") else colour(policy.partition(" ")[0]) or ACCENT
 
 
 def palette(settings: Iterable[str]) -> dict[str, Any]:

@@ -11,11 +11,13 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from overlapse._collectives import COLLECTIVES, format_size
 from overlapse.plots import _style
 
 _MOST_COLUMNS = 14
+_BAND_ALPHA = 0.15
 
 
 def collectives_in(table: pd.DataFrame) -> list[str]:
@@ -39,6 +41,8 @@ def panels(
             for axes in named.values()
             for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
         }
+        if any(axes.collections for axes in named.values()):
+            entries["middle half\nof repeats"] = Patch(color=_style.INK, alpha=_BAND_ALPHA, lw=0)
         figure.legend(entries.values(), entries, loc="outside right center", frameon=False)
 
 
@@ -47,10 +51,11 @@ def lines(axes: Axes, samples: pd.DataFrame, y: str, hue: str, colours: Mapping[
         values = samples[samples[hue] == name].groupby("size_bytes")[y]
         if len(middle := values.median()):
             on_top = 3 if name in ("default", "idle") else 2
-            style = "o:" if name.endswith("ch") else "o-"
+            style = _style.marker(name) + (":" if name.endswith("ch") else "-")
             axes.plot(middle.index, middle, style, color=colour, ms=3.5, label=name, zorder=on_top)
             low, high = values.quantile(0.25), values.quantile(0.75)
-            axes.fill_between(middle.index, low, high, color=colour, alpha=0.15, lw=0)
+            if (low < high).any():
+                axes.fill_between(middle.index, low, high, color=colour, alpha=_BAND_ALPHA, lw=0)
     least, most = (round(math.log2(size)) for size in samples["size_bytes"].agg(["min", "max"]))
     _style.size_axis(axes, [2**n for n in range(most, least - 1, -(1 + (most - least) // 5))])
     axes.tick_params(axis="x", labelsize=8)

@@ -113,7 +113,7 @@ def waiting(ranks: pd.DataFrame, hardware: str) -> Figure:
     grid: dict[str, Any] = {"ncols": 2, "sharey": True}
     with _style.canvas(title, hardware, _size(len(ranks)), **grid) as (figure, (left, right)):
         _bars(left, {"": (ranks["caused_wait_us"] / 1000, _WAIT)})
-        _bars(right, {"": (ranks["waited_us"] / 1000, _PALE)})
+        _bars(right, {"": (ranks["waited_us"] / 1000, _WAIT)})
         _rows(left, list(ranks["label"]))
         right.grid(axis="y", visible=False)
         left.set_xlabel("The others' waiting for it, summed (ms)")

@@ -13,12 +13,12 @@ from overlapse.plots import _style
 
 
 def speedups(
-    ratios: Mapping[str, Ratio], blocks: Mapping[str, Sequence[float]], hardware: str
+    ratios: Mapping[str, Ratio], blocks: Mapping[str, Sequence[float]], policy: str, hardware: str
 ) -> Figure:
     title = "Speed-up over the default: a dot for each block, and the mean with its 95% interval"
     with _style.canvas(title, hardware, (9, 1.6 + 0.7 * len(ratios))) as (figure, axes):
         for row, (name, ratio) in enumerate(ratios.items()):
-            colour = _style.INK if name == "control" else _style.ACCENT
+            colour = _style.INK if name == "control" else _style.policy_colour(policy)
             dots = blocks[name]
             axes.scatter(dots, [row + 0.22] * len(dots), s=14, color=colour, alpha=0.4, lw=0)
             errors = [[ratio.value - ratio.low], [ratio.high - ratio.value]]
@@ -52,7 +52,7 @@ def search(table: pd.DataFrame, hardware: str) -> Figure:
     with _style.canvas(title, hardware, size, ncols=2, sharey=True) as (figure, (left, right)):
         if len(table):
             sns.barplot(table, x="steps", y="name", color=_style.GREY, ax=right)
-            colours = [_style.INK if name == "default" else _style.ACCENT for name in table["name"]]
+            colours = [_style.policy_colour(policy) for policy in table["policy"]]
             left.scatter(table["step_ms"], range(len(table)), color=colours, zorder=3)
         left.set(xlabel="Median step (ms)", ylabel="")
         left.tick_params(axis="y", labelsize=8)

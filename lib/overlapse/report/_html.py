@@ -15,6 +15,7 @@ from overlapse._machine import Machine
 from overlapse._runs import Run
 from overlapse._version import __version__
 from overlapse.report._sections import SECTION_FILE, Section
+from overlapse.report._sentences import as_html
 
 _ORDER = (
     "tune",
@@ -159,4 +160,4 @@ def _render(**values: Any) -> str:
     template = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True
     ).from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
-    return template.render(version=__version__, **values)
+    return template.render(version=__version__, as_html=as_html, **values)

@@ -77,8 +77,6 @@ class Contention(Phase[ContentionParameters]):
     _method_limits = (
         "The stress is square matrix products, or one large buffer streamed into another. Rank 0's "
         "stands for all.",
-        "Stress in the same process rests by running a one-thread kernel, which NVML counts as "
-        "utilisation. `load_pct` and the power show the real load.",
         "Collectives run back to back here, so the work is slowed for all of the time. In training "
         "it is slowed only while one runs, which the iteration proxy shows.",
     )
@@ -97,6 +95,15 @@ class Contention(Phase[ContentionParameters]):
                 "a slowdown needs an idle file and a stressed one that share a collective and size"
             )
         return machine, records
+
+    def _section_limits(self) -> list[str]:
+        limits = super()._section_limits()
+        if self._machine.backend == "nccl":
+            limits.append(
+                "Stress in the same process rests by running a one-thread kernel, which NVML "
+                "counts as utilisation. `load_pct` and the power show the real load."
+            )
+        return limits
 
     def _launches(self) -> None:
         self._launch(

@@ -122,7 +122,9 @@ class Tuning(ProxyPhase[TuningParameters]):
             if arm in (times := self._times(stage))
         }
         figures = self._replay_figures()
-        figures["speedup"] = lambda: _tuning.speedups(self._speedups(), blocks, self.hardware)
+        figures["speedup"] = lambda: _tuning.speedups(
+            self._speedups(), blocks, str(self._candidate()), self.hardware
+        )
         if len(self._search()):
             figures["search"] = lambda: _tuning.search(self._search(), self.hardware)
         return figures
