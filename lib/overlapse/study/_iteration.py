@@ -39,8 +39,8 @@ class IterationProxy(ProxyPhase[IterationParameters]):
         "The proxy has equal layers, no optimizer and no data loading, so a real step dilutes it."
     )
     _method_limits = (
-        "These blocks are short. On a GPU at its power limit they overstate a gain, which the "
-        "tuner's longer blocks do not.",
+        "These blocks are short. On a GPU at its power limit they overstate a gain, so prefer "
+        "the tuner's longer blocks.",
     )
     _optional_figures = ("replay", "buckets", "channels")
     _parameter_type = IterationParameters
