@@ -18,8 +18,10 @@ from pathlib import Path
 
 import atheris
 
+# Only what loads inside this block guides the fuzzer, and `overlapse` loads its names on first use.
 with atheris.instrument_imports(include=["overlapse.formats", "overlapse.regress"]):
     import overlapse
+    from overlapse import read_benchmarks, read_nccl_log, read_policy, read_workload
     from overlapse.formats._sampling_config import read_config
     from overlapse.formats._traces import read_trace
     from overlapse.regress._model import LatencyModel
@@ -44,14 +46,14 @@ def model(path):
 
 
 READERS = {  # Some readers take hints from the file's name.
-    "policy": (overlapse.read_policy, "policy.conf"),
+    "policy": (read_policy, "policy.conf"),
     "config": (read_config, "config.yml"),
-    "benchmarks": (overlapse.read_benchmarks, "run.txt"),
+    "benchmarks": (read_benchmarks, "run.txt"),
     "latency": (gather, "H200_allreduce_fp16.csv"),
     "model": (model, "model.json"),
-    "log": (overlapse.read_nccl_log, "nccl.log"),
+    "log": (read_nccl_log, "nccl.log"),
     "trace": (trace, "rank0.json"),
-    "workload": (overlapse.read_workload, "workload.json"),
+    "workload": (read_workload, "workload.json"),
 }
 
 
