@@ -36,6 +36,11 @@ def timings(table):
     return list(zip(table["size_bytes"], table["in_place"], table["time_us"], strict=True))
 
 
+def test_a_negative_bandwidth_says_nothing_of_the_rank_count(read):
+    table, _ = read("16 4 float sum -1 123.79 0.00 -1 0 78.84 0.00 0.00 0\n", "all_reduce")
+    assert table["ranks"].isna().all() and "unknown rank count" in table["problem"][0]
+
+
 @pytest.mark.parametrize("layout", ["2.0", "2.13", "2.17", "2.19"])
 @pytest.mark.parametrize("collective", TRAITS)
 def test_every_collective_in_every_layout(read, collective, layout):

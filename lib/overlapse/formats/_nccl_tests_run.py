@@ -141,7 +141,7 @@ def _ranks(run: Run, fitting: list[str]) -> int | None:
     if fitting != ["all_reduce"] or (run.ranks and _fits(run, bus_factor(fitting[0], run.ranks))):
         return run.ranks
     best = max(run.timings, key=lambda timing: timing.algbw if timing.algbw < 1000 else 0)
-    if not best.busbw < 2 * best.algbw:
+    if not 0 <= best.busbw < 2 * best.algbw:
         return run.ranks
     guess = round(2 / (2 - best.busbw / best.algbw))
     near = [n for n in (guess - 1, guess, guess + 1) if n and _fits(run, 2 * (n - 1) / n)]
