@@ -80,6 +80,21 @@ def test_the_set_up_and_the_command(tmp_path, capsys):
     assert "add COLL to NCCL_DEBUG_SUBSYS" in printed
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        RING.replace("2048", "9" * 20),
+        RING.replace("2048", str(2**62)),  # Times four ranks.
+        RING.replace("..5", ".." + "9" * 20),
+        GATHER.replace("1024", "9" * 13).replace("nranks=4", "nranks=999999"),
+    ],
+)
+def test_a_count_beyond_any_machine_is_a_damaged_line(tmp_path, line):
+    (path := tmp_path / "nccl.log").write_text(logged(INIT, line))
+    with pytest.raises(OverlapseError, match="has a damaged line: AllGather"):
+        read_nccl_log(path)
+
+
 def test_lines_inside_a_benchmarks_rows(tmp_path, capsys):
     path = tmp_path / "job.out"
     path.write_text(Printed("all_gather").text(logged(GATHER, RING)))

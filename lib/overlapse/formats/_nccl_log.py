@@ -130,6 +130,7 @@ class _Tally:
         if dtype:
             share = call.count * ELEMENT_BYTES[dtype]
             size = share * (call.ranks if collective in SHARDED else 1)
+        _check_counts(size)
         kind = _Kind(collective, dtype, call.ranks, size)
         self._calls[kind][caller] += 1
         for writer in ((process, thread), process):
@@ -141,6 +142,7 @@ class _Tally:
         logged = (decision.name, decision.logged_bytes, decision.per_rank)
         found = self._latest.get(((process, thread), logged)) or self._latest.get((process, logged))
         kind, caller = found or (self._kind_without_call(process, decision), process)
+        _check_counts(kind.size_bytes, decision.logged_bytes, decision.channels)
         self._chosen[kind].setdefault(decision, Counter())[caller] += 1
 
     def _kind_without_call(self, process: str, decision: Decision) -> _Kind:
@@ -172,6 +174,11 @@ class _Tally:
             transports=pd.DataFrame(transports, columns=["transport", "pairs"]),
             calls=table.sort_values(["collective", "ranks", "size_bytes"], ignore_index=True),
         )
+
+
+def _check_counts(*counts: int | None) -> None:
+    if any(count is not None and not 0 <= count < 2**63 for count in counts):
+        raise ValueError("no table can hold this count")
 
 
 def _collective(name: str) -> str:
