@@ -112,6 +112,8 @@ def test_a_policy_has_the_colour_of_its_setting():
     assert _style.policy_colour("buckets of 3 MiB") == _style.colour("larger buckets")
     assert _style.policy_colour("ring/ll/4ch for every call") == _style.colour("ring/ll")
     assert _style.policy_colour("default") == _style.colour("default")
+    searched = overlapse.TunedJob(STORED / "tuned").table("search")["policy"]
+    assert [p for p in searched if _style.policy_colour(p) == _style.INK] == ["default"]
 
 
 @pytest.mark.parametrize("repeats", [1, 2])

@@ -94,8 +94,10 @@ def marker(setting: str) -> str:
 
 
 def policy_colour(policy: str) -> Any:
-    """As its first setting, or its bucket size, has in other figures."""
-    return BUCKETS if policy.startswith("buckets") else colour(policy.partition(" ")[0]) or ACCENT
+    """That of the first thing that it changes. Many policies begin by sparing a call."""
+    words = (part.partition(" ")[0] for part in policy.split("; "))
+    first = next((word for word in words if word != "default"), "default")
+    return BUCKETS if first == "buckets" else colour(first) or ACCENT
 
 
 def palette(settings: Iterable[str]) -> dict[str, Any]:
