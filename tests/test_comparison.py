@@ -3,16 +3,16 @@
 import json
 import math
 import random
+import re
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from overlapse import Comparison, OverlapseError
-from overlapse.study._comparison import _EXAMPLES
 from overlapse.study._differences import Sample, difference
 from overlapse.study._execute import execute, kernels
-from printed_runs import Printed
+from printed_runs import EXAMPLES, Printed
 
 
 @pytest.fixture
@@ -94,9 +94,11 @@ def test_run_folders_are_matched_by_condition_with_intervals_from_blocks(tmp_pat
 
 def test_a_cpu_run_beside_a_gpus_file_is_told_apart():
     on_cpu = Path(__file__).parent / "data/stored/1/study"
-    findings = " ".join(Comparison({"cpu": on_cpu, "gpu": _EXAMPLES / "all_reduce.txt"}).findings())
+    findings = " ".join(Comparison({"cpu": on_cpu, "gpu": EXAMPLES / "all_reduce.txt"}).findings())
     assert "They differ in gpu: CPU-gloo in cpu, NVIDIA H200 in gpu." in findings
     assert "0.00x" not in findings
+    reverse = Comparison({"gpu": EXAMPLES / "all_reduce.txt", "cpu": on_cpu}).findings()
+    assert re.search(r"to \d{3,}\.\d\dx at", " ".join(reverse))
 
 
 def test_what_is_left_out_and_what_else_differs_is_said(saved):

@@ -193,7 +193,8 @@ class Comparison(Analysis):
     def _point(self, row: "pd.Series[Any]") -> str:
         where = plots.describe({name: row[name] for name in self._conditions})
         size = format_size(row["size_bytes"])
-        return f"{row['ratio']:#.3g}x at {size}{f' ({where})' if where else ''}"
+        ratio = format(row["ratio"], ".2f" if row["ratio"] >= 0.1 else ".2g")
+        return f"{ratio}x at {size}{f' ({where})' if where else ''}"
 
     def _contrasts(self) -> list[str]:
         """Say what else differs, lest it be taken for the change of interest."""
