@@ -123,7 +123,7 @@ def write(
     tables = "" if path == out else tables_digest(out, files)
     model = msgspec.json.encode(Stored(_KIND, FORMAT, curves, notes, tables)) + b"\n"
     write_together({**files, path: model})  # Some of the tables alone would pass for a model.
-    if origin and path != out and (stale := _other_tables(out, origin)):
+    if origin and path != out and (stale := _other_tables(out, [*files, *origin.samples.files])):
         warnings.warn(
             f"{out} also holds {', '.join(stale)}, which this model was not fitted on. Remove "
             "them, or a fit of that folder will take them in.",
@@ -131,10 +131,9 @@ def write(
         )
 
 
-def _other_tables(out: Path, origin: Origin) -> list[str]:
+def _other_tables(out: Path, known: Iterable[Path]) -> list[str]:
     """Tables that an earlier model left. They may be the only copy of some times, so they stay."""
-    own = {(out / table.file_name).resolve() for table in _tables(origin.samples.rows)}
-    own |= {path.resolve() for path in origin.samples.files}
+    own = {path.resolve() for path in known}
     tables = (path for path in sorted(out.glob("*.csv")) if TABLE_NAME.match(path.name))
     return [path.name for path in tables if path.resolve() not in own]
 

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from overlapse._collectives import format_size
 from overlapse._settings import MAX_CHANNELS
+from overlapse._stats import Ratio
 from overlapse.plots import _steps
 from overlapse.study import _pairs
 from overlapse.study._parameters import parameter, positive, several, whole
@@ -126,18 +127,24 @@ class IterationProxy(ProxyPhase[IterationParameters]):
                 widest = rows.sort_values("busbw_gb_s").iloc[-1]
                 name, gain = _pairs.held_out_best(times[list(rows["setting"])])
                 best = rows.set_index("setting")["busbw_gb_s"][name]
-                verdict = (
-                    f"Half of the blocks chose {name} ({best:.3g} GB/s) for its step time, and in "
-                    f"the other half it is {gain} as fast as the default."
-                    if gain.wins
-                    else "Half of the blocks chose the default for its step time."
-                    if name == "default"
-                    else f"Half of the blocks chose {name} for its step time, but the other half "
-                    f"does not confirm a gain: {gain}."
-                )
+                verdict = _verdict(name, best, gain)
                 findings.append(
                     f"The {knob} with the best isolated bandwidth is {widest.setting} "
                     f"({widest.busbw_gb_s:.3g} GB/s), whose step runs {widest.speedup:.3f}x as "
                     f"fast as the default's. {verdict}"
                 )
         return findings + check_findings(self.table("settings"))
+
+
+def _verdict(name: str, busbw_gb_s: float, gain: Ratio) -> str:
+    if gain.wins:
+        return (
+            f"Half of the blocks chose {name} ({busbw_gb_s:.3g} GB/s) for its step time, and in "
+            f"the other half it is {gain} as fast as the default."
+        )
+    if name == "default":
+        return "Half of the blocks chose the default for its step time."
+    return (
+        f"Half of the blocks chose {name} for its step time, but the other half "
+        f"does not confirm a gain: {gain}."
+    )

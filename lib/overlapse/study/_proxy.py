@@ -80,7 +80,7 @@ class ProxyPhase(Phase[P]):
 
     def _section_limits(self) -> list[str]:
         own = _REPLAY_LIMITS if self._p.workload else (self._layer_limit,)
-        return [*own, *self._method_limits]
+        return [*own, *super()._section_limits()]
 
     def _shape(self) -> dict[str, Any]:
         """The step, for the ranks."""

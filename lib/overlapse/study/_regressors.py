@@ -114,7 +114,7 @@ class Regressors(Results):
         return {n: v for n, v in self._p.measured().items() if n in RegressorParameters.names()}
 
     def _section_limits(self) -> list[str]:
-        limits = list(self._method_limits)
+        limits = super()._section_limits()
         if self._rows["device_name"].str.endswith("-shared").any():
             limits.append("Times from ranks that share a GPU say nothing of links between GPUs.")
         return limits
