@@ -27,6 +27,7 @@ _ALIGN = 256  # Elements. NCCL copies a misaligned buffer more slowly.
 _RUN_BYTES, _LONGEST_RUN = 2**26, 16  # Calls in a row that dwarf the few microseconds of a mark.
 _SMALL_BYTES = 2**25  # Such a call may be over before the host has launched the next.
 _FASTEST_BYTES_PER_MS = 1e9
+_TRIES = 4
 
 
 class Cell(NamedTuple):
@@ -133,9 +134,16 @@ class Sampler:
         return self._times_us(list(zip(cells, runs, strict=True)), count)
 
     def calls_for(self, duration_ms: float, cell: Cell, most: int = MOST_CALLS) -> int:
-        # The better of two tries, since one stall of a host would shorten every later timing.
-        time_us = min(self.rank.slowest([self.time_us(cell, 2) for _ in range(2)]))
-        return max(2, steps_for(duration_ms, time_us / 1e3, most))
+        """By the best of a few tries, since a stall would shorten every later timing of the cell.
+
+        That can favour it: on an H200, 7 calls of 512 KiB came out 9% faster each than 40.
+        """
+        calls = 2
+        for _ in range(_TRIES):
+            time_us = self.rank.slowest([self.time_us(cell, 2)])[0]
+            if (calls := max(calls, steps_for(duration_ms, time_us / 1e3, most))) >= most:
+                break
+        return calls
 
     def _use(self, setting: Setting) -> None:
         if self._tuned:
