@@ -48,6 +48,10 @@ class Tuning(ProxyPhase[TuningParameters]):
         "The policy fits this proxy's sizes and compute on this machine. Another balance of the "
         "two can want another policy."
     )
+    _method_limits = (
+        "The search's times are rough, from short blocks and for some policies from one. Only the "
+        "confirmation and the new launch count.",
+    )
     _optional_figures = ("replay", "search")
     _parameter_type = TuningParameters
 
