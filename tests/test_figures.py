@@ -17,7 +17,7 @@ from overlapse.report._sentences import as_html
 
 STORED = Path(__file__).parent / "data" / "stored" / "1"
 UNIT = re.compile(r"\((µs|ms|s|GB/s|%|x)\)|[Ss]ize|Step|Channels")
-SIZES = [2**n for n in range(4, 29)]
+SIZES = [2**n for n in range(4, 32)]
 
 
 def measured(kind, **parameters):

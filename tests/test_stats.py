@@ -9,7 +9,7 @@ import pytest
 
 from overlapse._stats import paired_ratio, t_critical
 from overlapse.measure._blocks import shuffled
-from overlapse.study._pairs import communication_cost, held_out_best
+from overlapse.study._pairs import communication_cost, held_out_best, ratio, without_stalls
 
 TRIALS = 1000
 
@@ -61,6 +61,30 @@ def test_the_luckiest_of_many_equal_settings_is_no_win():
     costs = dict.fromkeys(["default", *"abcdefghijklmno"], 1)
     tables = (pd.DataFrame(measure(costs, n, blocks=8, steps=4)) for n in range(TRIALS))
     assert share(held_out_best(table)[1].wins for table in tables) <= 0.05
+
+
+def stalling(costs, trial):
+    """Short timings on an idle GPU: steady, but one in twenty takes up to ten times as long."""
+    chance = random.Random(trial)
+
+    def factor():
+        return chance.gauss(1, 0.01) * (chance.uniform(1, 10) if chance.random() < 0.05 else 1)
+
+    return pd.DataFrame(
+        {name: [cost * factor() for _ in range(16)] for name, cost in costs.items()}
+    )
+
+
+def test_leaving_out_stalls_uncovers_a_real_win_and_adds_no_false_one():
+    real = [stalling({"default": 1.2, "a": 1}, n) for n in range(300)]
+    assert share(held_out_best(times)[1].wins for times in real) < 0.6
+    assert share(held_out_best(without_stalls(times))[1].wins for times in real) > 0.95
+    equal = (stalling(dict.fromkeys(["default", *"abcd"], 1), n) for n in range(300))
+    assert share(held_out_best(without_stalls(times))[1].wins for times in equal) <= 0.05
+
+
+def test_times_with_no_block_in_common_prove_nothing():
+    assert not ratio(pd.DataFrame({"a": [9, None], "b": [None, 1]}), "a", "b").wins
 
 
 def test_the_default_against_itself_is_no_win():

@@ -55,13 +55,12 @@ def bandwidth(samples: pd.DataFrame, hardware: str) -> Figure:
 def loss(choices: pd.DataFrame, hardware: str) -> Figure:
     # Sizes that differ only by the rounding of shares have one column.
     sizes = choices["size_bytes"].groupby(np.log2(choices["size_bytes"]).round(1)).transform("max")
-    table = choices.assign(size_bytes=sizes).pivot_table(
-        index="collective", columns="size_bytes", values="loss"
-    )
-    title = "The default's time, as a multiple of the best setting's"
-    with _style.canvas(title, hardware, (9, 1.6 + 0.4 * len(table))) as (figure, axes):
-        table = table.loc[_sweeps.collectives_in(choices)]
-        axes.set_xlabel(_sweeps.heatmap(axes, table, choices["loss"].max(), 2))
+    cells, rows = choices.groupby(["collective", sizes]), _sweeps.collectives_in(choices)
+    table, beaten = (cells[name].max().unstack().loc[rows] for name in ("loss", "beaten"))
+    top = max([1, *choices.loc[choices["beaten"], "loss"]])
+    title = "The default's time, as a multiple of the best setting's, in colour where it is beaten"
+    with _style.canvas(title, hardware, (10, 1.7 + 0.4 * len(rows))) as (figure, axes):
+        axes.set_xlabel(_sweeps.heatmap(axes, table, top, 2, beaten.eq(True)))
     return figure
 
 

@@ -64,7 +64,7 @@ def bandwidth_and_step(timed: pd.DataFrame, compute_ms: float, hardware: str) ->
         same_size = table[table["family"] != "larger buckets"]
         rivals = same_size if len(same_size) > 1 else table
         rings = {
-            "shortest step": ("o", rivals.sort_values("step_ms").iloc[0]),
+            "shortest median step": ("o", rivals.sort_values("step_ms").iloc[0]),
             "best bandwidth": ("s", rivals.sort_values("busbw_gb_s").iloc[-1]),
         }
         for words, (marker, row) in rings.items():

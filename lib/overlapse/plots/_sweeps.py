@@ -16,7 +16,7 @@ from matplotlib.patches import Patch
 from overlapse._collectives import COLLECTIVES, format_size
 from overlapse.plots import _style
 
-_MOST_COLUMNS = 14
+_MOST_COLUMNS = 25
 _BAND_ALPHA = 0.15
 
 
@@ -61,19 +61,24 @@ def lines(axes: Axes, samples: pd.DataFrame, y: str, hue: str, colours: Mapping[
     axes.tick_params(axis="x", labelsize=8)
 
 
-def heatmap(axes: Axes, table: pd.DataFrame, top: float, digits: int = 1) -> str:
-    """Ratios by size, from 1 upwards. Returns the label for the sizes."""
+def heatmap(
+    axes: Axes, table: pd.DataFrame, top: float, digits: int = 1, lit: pd.DataFrame | None = None
+) -> str:
+    """Ratios by size, coloured from 1 upwards where `lit` is true. Returns the sizes' label."""
+    heat = table if lit is None else table.where(lit | table.isna(), 1)
     neighbours = math.ceil(table.shape[1] / _MOST_COLUMNS)
-    worst = table.max().fillna(0).groupby(np.arange(table.shape[1]) // neighbours).idxmax()
-    table, norm = table[worst], LogNorm(1, max(1.5, top), clip=True)
-    values = table.to_numpy(float)
-    axes.imshow(values, cmap=sns.color_palette("rocket_r", as_cmap=True), norm=norm, aspect="auto")
-    for (row, column), value in np.ndenumerate(values):
+    worst = heat.max().fillna(0).groupby(np.arange(table.shape[1]) // neighbours).idxmax()
+    shades, norm = heat[worst].to_numpy(float), LogNorm(1, max(1.5, top), clip=True)
+    axes.imshow(shades, cmap=sns.color_palette("rocket_r", as_cmap=True), norm=norm, aspect="auto")
+    for (row, column), value in np.ndenumerate(table[worst].to_numpy(float)):
         if not math.isnan(value):
-            look: dict[str, Any] = {"color": "white" if norm(value) > 0.3 else _style.INK}
+            shade = shades[row, column]
+            ink = _style.GREY if lit is not None and shade == 1 else _style.INK
+            look: dict[str, Any] = {"color": "white" if norm(shade) > 0.3 else ink}
             look |= {"ha": "center", "va": "center", "fontsize": 8, "in_layout": False}
             axes.text(column, row, f"{value:.{digits}f}", **look)
-    axes.set_xticks(range(len(worst)), [format_size(size) for size in worst], fontsize=8)
+    sizes = [format_size(size).replace(" ", "\n" if len(worst) > 14 else " ") for size in worst]
+    axes.set_xticks(range(len(worst)), sizes, fontsize=8)
     axes.set_yticks(range(len(table)), list(table.index), fontsize=8)
     axes.grid(False)
     axes.spines[:].set_visible(False)

@@ -85,7 +85,7 @@ class Baseline(Phase[SweepParameters]):
             "bandwidth": lambda: _baseline.bandwidth(samples, label),
         }
         if len(choices := self.table("choices")):
-            figures["loss"] = lambda: _baseline.loss(choices, label)
+            figures["loss"] = lambda: _baseline.loss(choices.assign(beaten=self._beaten()), label)
         if len(trees := self._tree_over_ring()):
             figures["ring-and-tree"] = lambda: _baseline.ring_and_tree(trees, label)
         return figures
@@ -102,13 +102,13 @@ class Baseline(Phase[SweepParameters]):
     def _summary(self) -> pd.DataFrame:
         rows = []
         for (collective, size_bytes), times in self._times.items():
-            for name in times.columns:
+            paired = not self._machine.source
+            steady = _pairs.without_stalls(times) if paired else times
+            for name, time_us in times.median().items():
                 row = dict(zip(CELL, (collective, size_bytes, name), strict=True))
-                row["time_us"] = times[name].median()
+                row["time_us"] = time_us
                 if "default" in times:
-                    row |= _pairs.compared(
-                        "speedup", times, "default", name, not self._machine.source
-                    )
+                    row |= _pairs.compared("speedup", steady, "default", str(name), paired)
                 rows.append(row)
         timed = with_bandwidths(pd.DataFrame(rows), self._machine.ranks)
         if self._machine.source:
@@ -125,19 +125,22 @@ class Baseline(Phase[SweepParameters]):
         return curves
 
     def _choices(self) -> pd.DataFrame:
-        """What the default ran at each size, and its time over that of the best forced setting."""
+        """What the default ran at each size, and its time over that of the best other setting."""
         contested = {key: t for key, t in self._times.items() if "default" in t and t.shape[1] > 1}
-        used = self.table("summary").query("setting == 'default'").set_index(CELL[:2])
+        logged = self.table("summary").set_index(CELL)[USED[1:4]].dropna()
+        used = dict(zip(logged.index, logged.itertuples(index=False), strict=True))
         rows = []
         for key, times in contested.items():
-            ran = used.loc[key, ["used_algorithm", "used_protocol"]].dropna()
-            row = dict(zip(CELL[:2], key, strict=True)) | {"default_ran": "/".join(ran)}
-            row["default_channels"] = used.loc[key, "used_channels"]
+            ran = used.get((*key, "default"), ())
+            row = dict(zip(CELL[:2], key, strict=True)) | {"default_ran": "/".join(ran[:2])}
+            row["default_channels"] = ran[2] if ran else math.nan
             if self._machine.source:
                 best = str(times.median().idxmin())
                 loss = _pairs.compared("loss", times, "default", best, paired=False)
             else:  # The intervals are widened, since luck could win at any of the sizes.
-                best, gain = _pairs.held_out_best(times, 1 - 0.05 / len(contested))
+                twins = [n for n in times if n != "default" and used.get((*key, n)) == ran]
+                rivals = _pairs.without_stalls(times.drop(columns=twins))
+                best, gain = _pairs.held_out_best(rivals, 1 - 0.05 / len(contested))
                 loss = _pairs.columns("loss", gain)
             rows.append(row | {"best": best} | loss)
         return pd.DataFrame(rows, columns=_CHOICES)
@@ -179,9 +182,23 @@ class Baseline(Phase[SweepParameters]):
             )
         if len(links := self.table("topology")):
             findings += [f"{row['what']}: {row['found']}." for row in links.to_dict("records")]
-        findings += list(self._rows("notes").get("text", []))
+        findings += list(self._rows("notes").get("text", [])) + self._stalls()
         skipped = list(self._rows("skipped").get("size_bytes", []))
         return findings + check_findings(self.table("summary"), skipped)
+
+    def _beaten(self) -> "pd.Series[bool]":
+        choices = self.table("choices")
+        return choices["loss"] > 1.05 if self._machine.source else choices["loss_low"] > 1
+
+    def _stalls(self) -> list[str]:
+        if self._machine.source or self.table("choices").empty:
+            return []
+        count = len(self.table("samples"))
+        stalls = count - sum(_pairs.without_stalls(t).count().sum() for t in self._times.values())
+        return [
+            f"{stalls:,} of the {count:,} timings took over {_pairs.STALL} times their median. "
+            "They count as stalls, and are left out of the ratios."
+        ] * bool(stalls)
 
     def _choice_findings(self) -> list[str]:
         choices = self.table("choices")
@@ -198,12 +215,8 @@ class Baseline(Phase[SweepParameters]):
             findings.append(
                 f"For {collective} the default runs {', then '.join([ran[0][1], *switches])}."
             )
-        beaten = (
-            choices[choices["loss"] > 1.05]
-            if self._machine.source
-            else choices[choices["loss_low"] > 1]
-        )
-        how = "by 5% or more" if self._machine.source else "on blocks that did not choose it"
+        beaten = choices[self._beaten()]
+        how = "by 5% or more" if self._machine.source else "on fresh blocks"
         finding = (
             f"Another setting beats the default {how} at {len(beaten)} of {len(choices)} sizes"
         )
@@ -218,7 +231,8 @@ class Baseline(Phase[SweepParameters]):
         if curve is None or math.isnan(half := _curves.size_reaching(curve, 0.5)):
             return []
         # By the model, a message n times that size gets n / (n + 1) of the bandwidth.
-        about = format_size(2 ** round(math.log2(half), 1))
+        unit = 1024 ** int(math.log(half, 1024))
+        about = format_size(float(f"{half / unit:.2g}") * unit)
         advice = (
             f"All-reduce reaches half its peak at about {about}, so gradient buckets of "
             f"{math.ceil(4 * half / 2**20)} MiB or more should get 80% of it."

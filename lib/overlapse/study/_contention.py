@@ -165,6 +165,8 @@ class Contention(Phase[ContentionParameters]):
         rows, paired = [], not self._machine.source
         for cell, timed in samples.groupby(CELL):
             times = _pairs.by_block(timed, "condition", "time_us")
+            if paired:  # Under stress, a long timing is what is being measured.
+                times["idle"] = _pairs.without_stalls(times["idle"])
             own = (
                 pd.DataFrame(medians.xs(cell)).reset_index().set_index("condition").to_dict("index")
             )

@@ -113,6 +113,11 @@ class IterationProxy(ProxyPhase[IterationParameters]):
             f"{alone:.2f} ms. In series they take {series:.2f} ms, and overlapped {step:.2f} ms.",
             f"What communication costs the step, block by block: {self._answer()['cost']}",
         ]
+        if (harm := _pairs.ratio(times, "default", "in series")).wins:
+            findings.append(
+                f"Overlap does harm under the default: the step takes {harm} its time in series, "
+                "so the two slow each other by more than overlap hides."
+            )
         if self._p.workload:
             findings.append(
                 f"Isolated bandwidth is that of the step's main call, {collective} of "

@@ -1,16 +1,25 @@
 """Paired comparisons on tables of blocks."""
 
 import math
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
 from overlapse._stats import Ratio, paired_ratio
 
+Times = TypeVar("Times", pd.DataFrame, "pd.Series[float]")
+STALL = 1.5  # Times the median of the same timing in all blocks.
+
 
 def by_block(samples: pd.DataFrame, name: str, value: str) -> pd.DataFrame:
     """A row for each block and a column for each of the things compared."""
     return samples.pivot_table(index="block", columns=name, values=value, sort=False)
+
+
+def without_stalls(times: Times) -> Times:
+    """For short timings on an idle device, which one stall of a host makes many times longer."""
+    return times.where(times <= STALL * times.median())
 
 
 def by_policy(rows: pd.DataFrame) -> pd.DataFrame:
@@ -23,6 +32,8 @@ def by_policy(rows: pd.DataFrame) -> pd.DataFrame:
 def ratio(times: pd.DataFrame, over: str, under: str, confidence: float = 0.95) -> Ratio:
     upper, lower = (times[name].to_numpy(float) for name in (over, under))
     both = ~np.isnan(upper + lower)
+    if not both.any():
+        return Ratio(math.nan, 0.0, math.inf, 0)
     return paired_ratio(upper[both].tolist(), lower[both].tolist(), confidence)
 
 

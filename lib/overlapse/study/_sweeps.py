@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from overlapse._collectives import COLLECTIVES, IN_PLACE, PRECISIONS, bus_factor
+from overlapse._collectives import COLLECTIVES, IN_PLACE, PRECISIONS, bus_factor, format_size
 from overlapse._errors import OverlapseError
 from overlapse._machine import Machine
 from overlapse._settings import MAX_CHANNELS
@@ -92,12 +92,26 @@ def described(samples: pd.DataFrame, machine: Machine, dtype: str | None) -> pd.
 
 def check_findings(checks: pd.DataFrame, skipped: Sequence[int] = ()) -> list[str]:
     findings = []
-    for status, words in (("wrong", "gave WRONG results"), ("unavailable", "unavailable here")):
-        if names := list(checks.loc[checks["status"] == status, "setting"].unique()):
+    unavailable = checks["status"] == "unavailable"
+    used = checks.reindex(columns=USED).astype(str)
+    pair = used["used_algorithm"] + "/" + used["used_protocol"]
+    narrower = unavailable & (pair == checks["setting"].str.rpartition("/")[0])
+    for rows, words in (
+        (checks["status"] == "wrong", "they gave WRONG results"),
+        (unavailable & ~narrower, "NCCL does not run them here"),
+    ):
+        if names := list(checks.loc[rows, "setting"].unique()):
             findings.append(f"Not timed at some sizes, since {words}: {', '.join(names)}.")
+    if narrower.any():
+        largest = checks[narrower].groupby(checks["setting"].str.rpartition("/")[2], sort=False)
+        ends = [f"{name} up to {format_size(n)}" for name, n in largest["size_bytes"].max().items()]
+        findings.append(
+            "Not timed where NCCL uses fewer channels than asked, as it does for small messages: "
+            f"{', '.join(ends)}."
+        )
     if len(skipped):
         findings.append(
-            f"Sizes from {min(skipped)} bytes up were skipped: they do not fit in memory."
+            f"Sizes from {format_size(min(skipped))} up were skipped: they do not fit in memory."
         )
     return findings
 

@@ -1,0 +1,70 @@
+"""The baseline and contention on the recorded study, whose samples have a real GPU's faults."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from overlapse import Baseline, Contention, IterationProxy
+from overlapse.measure._sampler import Cell, Sampler
+from overlapse.study._sweeps import CELL
+
+
+@pytest.fixture(scope="module")
+def baseline():
+    return Baseline(from_run="example")
+
+
+def test_a_loss_agrees_with_the_medians_in_spite_of_stalls(baseline):
+    choices = baseline.table("choices")
+    medians = baseline.table("summary").set_index(CELL).sort_index()["time_us"]
+    for row in choices.itertuples():
+        own = medians[row.collective, row.size_bytes]
+        assert row.loss == pytest.approx(own["default"] / own[row.best], rel=0.08)
+    assert [text for text in baseline.findings() if "count as stalls" in text]
+
+
+def test_the_default_never_loses_to_the_setting_that_it_ran(baseline):
+    summary = baseline.table("summary").set_index(CELL).sort_index()
+    used = summary[["used_algorithm", "used_protocol", "used_channels"]].apply(tuple, axis=1)
+    lost = baseline.table("choices").query("best != 'default'")
+    assert len(lost)
+    for row in lost.itertuples():
+        own = used[row.collective, row.size_bytes]
+        assert own["default"] != own[row.best]
+
+
+def test_only_a_confirmed_loss_is_coloured(baseline):
+    shades = baseline.figure("loss").axes[0].images[0].get_array()
+    confirmed = baseline.table("choices").query("loss_low > 1")["loss"]
+    assert len(confirmed) < (baseline.table("choices")["loss"] > 1).sum()
+    assert sorted(shades[shades > 1].compressed()) == sorted(confirmed)
+
+
+def test_a_small_message_that_takes_fewer_channels_is_not_called_unavailable(baseline):
+    (finding,) = [text for text in baseline.findings() if text.startswith("Not timed")]
+    assert "fewer channels than asked" in finding and "4ch up to" in finding
+
+
+def test_a_stall_on_the_idle_device_hides_no_slowdown():
+    contention = Contention(from_run="example")
+    idle = contention.table("samples").query("stress == 'idle'").groupby(CELL)["time_us"]
+    stalled = (idle.max() / idle.median()).loc[lambda ratios: ratios > 4].index
+    rows = contention.table("summary").query("stress == 'high'").set_index(CELL).loc[stalled]
+    assert len(rows)
+    assert (rows["slowdown"] / (rows["time_us"] / rows["idle_us"])).median() > 0.97
+
+
+def test_overlap_that_is_slower_than_no_overlap_is_pointed_out():
+    proxy = IterationProxy(from_run="example")
+    parts = proxy.table("parts").set_index("part")["step_ms"]
+    assert parts["overlapped"] > parts["in series"]
+    assert [text for text in proxy.findings() if text.startswith("Overlap does harm")]
+
+
+@pytest.mark.parametrize(
+    ("tries_us", "calls"), [([10], 40), ([600, 900, 700, 10], 40), ([900, 400, 800, 900], 10)]
+)
+def test_stalled_tries_do_not_shorten_a_cells_timings(tries_us, calls):
+    tries = iter(tries_us)
+    sampler = SimpleNamespace(rank=SimpleNamespace(slowest=list), time_us=lambda *_: next(tries))
+    assert Sampler.calls_for(sampler, 4, Cell("all_reduce", 2**19), 40) == calls
