@@ -1,4 +1,4 @@
-"""The baseline and contention on the recorded study, whose samples have a real GPU's faults."""
+"""Tables, findings and figures of the recorded study, whose samples have a real GPU's faults."""
 
 from types import SimpleNamespace
 
@@ -59,6 +59,14 @@ def test_overlap_that_is_slower_than_no_overlap_is_pointed_out():
     parts = proxy.table("parts").set_index("part")["step_ms"]
     assert parts["overlapped"] > parts["in series"]
     assert [text for text in proxy.findings() if text.startswith("Overlap does harm")]
+
+
+def test_settings_too_slow_for_the_figure_are_counted():
+    proxy = IterationProxy(from_run="example")
+    axes, steps = proxy.figure("bandwidth-and-step").axes[0], proxy.table("settings")
+    top = axes.get_ylim()[1]
+    assert steps.set_index("setting")["step_ms"]["default"] < top < steps["step_ms"].max()
+    assert f"{(steps['step_ms'] > top).sum()} more" in axes.get_title("left")
 
 
 @pytest.mark.parametrize(

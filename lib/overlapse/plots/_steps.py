@@ -2,6 +2,7 @@
 
 import pandas as pd
 import seaborn as sns
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from overlapse.plots import _style
@@ -42,7 +43,7 @@ def _family(timed: pd.DataFrame) -> pd.DataFrame:
 def bandwidth_and_step(timed: pd.DataFrame, compute_ms: float, hardware: str) -> Figure:
     table = _family(timed)
     title = "Bandwidth on an idle device against step time, a point per setting"
-    with _style.canvas(title, hardware, (9, 5.4)) as (figure, axes):
+    with _style.canvas(title, hardware, (9, 4.8)) as (figure, axes):
         colours = _style.palette(table["family"])
         for name, rows in table.groupby("family"):
             line = rows.sort_values(["channels", "size_bytes"])
@@ -62,21 +63,33 @@ def bandwidth_and_step(timed: pd.DataFrame, compute_ms: float, hardware: str) ->
         )
         axes.axhline(compute_ms, color=_style.GREY, ls="--", label="compute alone")
         same_size = table[table["family"] != "larger buckets"]
-        rivals = same_size if len(same_size) > 1 else table
+        knob, rivals = ("setting", same_size) if len(same_size) > 1 else ("size", table)
         rings = {
-            "shortest median step": ("o", rivals.sort_values("step_ms").iloc[0]),
+            "shortest step": ("o", rivals.sort_values("step_ms").iloc[0]),
             "best bandwidth": ("s", rivals.sort_values("busbw_gb_s").iloc[-1]),
         }
         for words, (marker, row) in rings.items():
-            label = f"{words}:\n{row.setting}"
+            label = f"{knob} with the\n{words}:\n{row.setting}"
             look = {"ms": 14, "mfc": "none", "mec": _style.INK, "mew": 1.3, "ls": "", "zorder": 4}
             axes.plot(row.busbw_gb_s, row.step_ms, marker=marker, label=label, **look)
         _style.log_axis(axes, "x")
-        if table["step_ms"].max() > 2 * compute_ms:
-            _style.log_axis(axes, "y")
+        named = [row.step_ms for _, row in rings.values()]
+        _leave_out_slowest(axes, table, [*named, *table.query("setting == 'default'")["step_ms"]])
         axes.set(xlabel="Isolated bus bandwidth (GB/s)", ylabel="Step time (ms)")
         _style.legend_beside(axes)
     return figure
+
+
+def _leave_out_slowest(axes: Axes, table: pd.DataFrame, kept_ms: list[float]) -> None:
+    """A few starved settings would flatten the differences that matter."""
+    low = axes.dataLim.ymin
+    span = max(*kept_ms, table["step_ms"].quantile(0.75)) - low
+    if above := int((table["step_ms"] > (top := low + 1.5 * span)).sum()):
+        axes.set_ylim(low - 0.08 * span, top)
+        shown = table.loc[table["step_ms"] <= top, "busbw_gb_s"]
+        axes.set_xlim(shown.min() / 1.25, shown.max() * 1.25)
+        words = f"Above the top: {above} more, of up to {table['step_ms'].max():.3g} ms"
+        axes.set_title(words, loc="left", fontsize=9)
 
 
 def channels(timed: pd.DataFrame, hardware: str) -> Figure:
