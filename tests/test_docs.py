@@ -31,7 +31,9 @@ def documented():
 
 
 def needs_only_files(words):
-    """The commands that start ranks have tests of their own, at smaller sizes."""
+    """The commands that start ranks have tests of their own, and so has the recorded study."""
+    if "example" in words:
+        return False
     return words[0] in ("read", "trace", "fit", "predict", "whatif", "init") or bool(
         {"--from", "paths"} & set(words)
     )

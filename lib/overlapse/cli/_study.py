@@ -109,7 +109,8 @@ def add(command: Commands) -> None:
         "--from",
         dest="from_run",
         metavar="RUN",
-        help="redraw a run without measuring, into --out, which may be RUN itself",
+        help="redraw a run without measuring, into --out, which may be RUN itself; "
+        "`example` is a study recorded on an H200",
     )
     _elsewhere.add_options(run, "slurm", "modal")
 
