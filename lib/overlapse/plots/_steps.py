@@ -83,7 +83,7 @@ def bandwidth_and_step(timed: pd.DataFrame, compute_ms: float, hardware: str) ->
 def _leave_out_slowest(axes: Axes, table: pd.DataFrame, kept_ms: list[float]) -> None:
     """A few starved settings would flatten the differences that matter."""
     low = axes.dataLim.ymin
-    span = max(*kept_ms, table["step_ms"].quantile(0.75)) - low
+    span = max([*kept_ms, float(table["step_ms"].quantile(0.75))]) - low
     if above := int((table["step_ms"] > (top := low + 1.5 * span)).sum()):
         axes.set_ylim(low - 0.08 * span, top)
         shown = table.loc[table["step_ms"] <= top, "busbw_gb_s"]
