@@ -9,7 +9,8 @@ import pytest
 
 from overlapse._stats import paired_ratio, t_critical
 from overlapse.measure._blocks import shuffled
-from overlapse.study._pairs import communication_cost, held_out_best, ratio, without_stalls
+from overlapse.study._pairs import by_block, communication_cost, held_out_best, ratio
+from overlapse.study._stalls import limit, stalled
 
 TRIALS = 1000
 
@@ -73,6 +74,35 @@ def stalling(costs, trial):
     return pd.DataFrame(
         {name: [cost * factor() for _ in range(16)] for name, cost in costs.items()}
     )
+
+
+def as_samples(times):
+    rows = times.rename_axis("block").reset_index().melt("block", None, "setting", "time_us")
+    return rows.assign(collective="all_reduce", size_bytes=1024)
+
+
+def without_stalls(times):
+    samples = as_samples(times)
+    return by_block(samples[~stalled(samples)], "setting", "time_us").sort_index()
+
+
+def test_stalls_in_half_of_the_blocks_are_found():
+    samples = as_samples(pd.DataFrame({"default": [27, 27.1, 10, 10.1], "a": [7, 7.1, 7, 7]}))
+    assert list(samples[stalled(samples)]["time_us"]) == [27, 27.1]
+
+
+@pytest.mark.parametrize("scatter", [0.002, 0.02, 0.1])
+def test_a_machines_own_scatter_is_not_taken_for_stalls(scatter):
+    chance = random.Random(0)
+    times = {name: [chance.gauss(1, scatter) for _ in range(16)] for name in range(20)}
+    samples = as_samples(pd.DataFrame(times))
+    assert 1 + 4 * scatter < limit(samples) <= 1.5
+    assert not stalled(samples).any()
+
+
+def test_two_blocks_far_apart_bound_nothing():
+    ratio = paired_ratio([3.8, 1.4], [1, 1], confidence=1 - 0.05 / 123)
+    assert (ratio.low, ratio.high, ratio.wins) == (0, math.inf, False)
 
 
 def test_leaving_out_stalls_uncovers_a_real_win_and_adds_no_false_one():

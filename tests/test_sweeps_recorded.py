@@ -19,7 +19,7 @@ def test_a_loss_agrees_with_the_medians_in_spite_of_stalls(baseline):
     medians = baseline.table("summary").set_index(CELL).sort_index()["time_us"]
     for row in choices.itertuples():
         own = medians[row.collective, row.size_bytes]
-        assert row.loss == pytest.approx(own["default"] / own[row.best], rel=0.08)
+        assert row.loss == pytest.approx(own["default"] / own[row.best], rel=0.03)
     assert [text for text in baseline.findings() if "count as stalls" in text]
 
 
@@ -31,6 +31,23 @@ def test_the_default_never_loses_to_the_setting_that_it_ran(baseline):
     for row in lost.itertuples():
         own = used[row.collective, row.size_bytes]
         assert own["default"] != own[row.best]
+
+
+def test_the_setting_that_the_default_ran_shows_no_speedup(baseline):
+    summary = baseline.table("summary").query("status == 'ok'")
+    same = [*CELL[:2], "used_algorithm", "used_protocol", "used_channels"]
+    defaults = summary.query("setting == 'default'")[same].dropna()
+    twins = summary.query("setting != 'default'").merge(defaults)
+    assert twins["speedup"].count() > 100
+    assert twins["speedup"].dropna().between(0.98, 1.02).all()
+    (finding,) = [text for text in baseline.findings() if text.startswith("Not compared")]
+    assert finding.count("ring/ll for") == twins["speedup"].isna().sum() > 0
+
+
+def test_a_lead_that_the_blocks_cannot_confirm_is_counted(baseline):
+    doubtful = baseline.table("choices").query("loss > 1.05 and loss_low <= 1")
+    assert len(doubtful)
+    assert [text for text in baseline.findings() if f"At {len(doubtful)} more" in text]
 
 
 def test_only_a_confirmed_loss_is_coloured(baseline):
@@ -52,6 +69,7 @@ def test_a_stall_on_the_idle_device_hides_no_slowdown():
     rows = contention.table("summary").query("stress == 'high'").set_index(CELL).loc[stalled]
     assert len(rows)
     assert (rows["slowdown"] / (rows["time_us"] / rows["idle_us"])).median() > 0.97
+    assert [text for text in contention.findings() if "count as stalls" in text]
 
 
 def test_overlap_that_is_slower_than_no_overlap_is_pointed_out():

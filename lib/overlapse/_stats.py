@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
+_UNBOUNDED = 50  # A margin, as a logarithm. Two blocks at a high confidence can overflow a float.
+
 
 @dataclass(frozen=True)
 class Ratio:
@@ -61,4 +63,6 @@ def paired_ratio(
         return Ratio(math.exp(mean), 0.0, math.inf, len(logs))
     error = statistics.stdev(logs) / math.sqrt(len(logs))
     margin = t_critical(len(logs) - 1, confidence) * error
+    if margin > _UNBOUNDED:
+        return Ratio(math.exp(mean), 0.0, math.inf, len(logs))
     return Ratio(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin), len(logs))

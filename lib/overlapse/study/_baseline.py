@@ -16,7 +16,7 @@ from overlapse._files import append_line
 from overlapse._machine import Machine
 from overlapse._settings import main_setting
 from overlapse.plots import _baseline
-from overlapse.study import _curves, _pairs
+from overlapse.study import _curves, _pairs, _stalls
 from overlapse.study._phase import Phase
 from overlapse.study._sweeps import (
     CELL,
@@ -35,6 +35,13 @@ _CHOICES = [*CELL[:2], "default_ran", "default_channels", "best", "loss", "loss_
 
 def _setting(label: str | None, _: Path) -> str:
     return "default" if label is None or label.lower() == "auto" else label.lower()
+
+
+def _by_size(samples: pd.DataFrame) -> dict[Any, pd.DataFrame]:
+    """For each collective and size, a row for each block and a column for each setting."""
+    groups = samples.groupby(["collective", "size_bytes"])
+    ordered = sorted(groups, key=lambda group: (COLLECTIVES.index(str(group[0][0])), group[0][1]))
+    return {key: _pairs.by_block(rows, "setting", "time_us") for key, rows in ordered}
 
 
 class Baseline(Phase[SweepParameters]):
@@ -92,18 +99,21 @@ class Baseline(Phase[SweepParameters]):
 
     @cached_property
     def _times(self) -> dict[Any, pd.DataFrame]:
-        """For each collective and size, a row for each block and a column for each setting."""
-        groups = self.table("samples").groupby(["collective", "size_bytes"])
-        ordered = sorted(
-            groups, key=lambda group: (COLLECTIVES.index(str(group[0][0])), group[0][1])
-        )
-        return {key: _pairs.by_block(rows, "setting", "time_us") for key, rows in ordered}
+        return _by_size(self.table("samples"))
+
+    @cached_property
+    def _steady(self) -> dict[Any, pd.DataFrame]:
+        """As `_times`, with gaps for what a stall has spoilt."""
+        if self._machine.source:
+            return self._times
+        samples = self.table("samples")
+        kept = _by_size(samples[~(_stalls.stalled(samples) | _stalls.cut_short(samples))])
+        return {key: kept[key].reindex_like(times) for key, times in self._times.items()}
 
     def _summary(self) -> pd.DataFrame:
-        rows = []
+        rows, paired = [], not self._machine.source
         for (collective, size_bytes), times in self._times.items():
-            paired = not self._machine.source
-            steady = _pairs.without_stalls(times) if paired else times
+            steady = self._steady[collective, size_bytes]
             for name, time_us in times.median().items():
                 row = dict(zip(CELL, (collective, size_bytes, name), strict=True))
                 row["time_us"] = time_us
@@ -125,8 +135,8 @@ class Baseline(Phase[SweepParameters]):
         return curves
 
     def _choices(self) -> pd.DataFrame:
-        """What the default ran at each size, and its time over that of the best other setting."""
-        contested = {key: t for key, t in self._times.items() if "default" in t and t.shape[1] > 1}
+        """What the default ran at each size, and its time over that of the best setting."""
+        contested = {key: t for key, t in self._steady.items() if "default" in t and t.shape[1] > 1}
         logged = self.table("summary").set_index(CELL)[USED[1:4]].dropna()
         used = dict(zip(logged.index, logged.itertuples(index=False), strict=True))
         rows = []
@@ -139,7 +149,7 @@ class Baseline(Phase[SweepParameters]):
                 loss = _pairs.compared("loss", times, "default", best, paired=False)
             else:  # The intervals are widened, since luck could win at any of the sizes.
                 twins = [n for n in times if n != "default" and used.get((*key, n)) == ran]
-                rivals = _pairs.without_stalls(times.drop(columns=twins))
+                rivals = times.drop(columns=twins)
                 best, gain = _pairs.held_out_best(rivals, 1 - 0.05 / len(contested))
                 loss = _pairs.columns("loss", gain)
             rows.append(row | {"best": best} | loss)
@@ -182,7 +192,7 @@ class Baseline(Phase[SweepParameters]):
             )
         if len(links := self.table("topology")):
             findings += [f"{row['what']}: {row['found']}." for row in links.to_dict("records")]
-        findings += list(self._rows("notes").get("text", [])) + self._stalls()
+        findings += list(self._rows("notes").get("text", [])) + self._stall_findings()
         skipped = list(self._rows("skipped").get("size_bytes", []))
         return findings + check_findings(self.table("summary"), skipped)
 
@@ -190,15 +200,19 @@ class Baseline(Phase[SweepParameters]):
         choices = self.table("choices")
         return choices["loss"] > 1.05 if self._machine.source else choices["loss_low"] > 1
 
-    def _stalls(self) -> list[str]:
+    def _stall_findings(self) -> list[str]:
         if self._machine.source or self.table("choices").empty:
             return []
-        count = len(self.table("samples"))
-        stalls = count - sum(_pairs.without_stalls(t).count().sum() for t in self._times.values())
-        return [
-            f"{stalls:,} of the {count:,} timings took over {_pairs.STALL} times their median. "
-            "They count as stalls, and are left out of the ratios."
-        ] * bool(stalls)
+        samples = self.table("samples")
+        findings = _stalls.findings(samples)
+        cells = samples.loc[_stalls.cut_short(samples), CELL].drop_duplicates().sort_values(CELL)
+        if names := [f"{s} for {c} of {format_size(n)}" for c, n, s in cells.to_numpy()]:
+            more = f" and {len(names) - 5} more" * (len(names) > 5)
+            findings.append(
+                f"Not compared with the default: {', '.join(names[:5])}{more}. A stall left them "
+                "with too few calls, so their times may be too short."
+            )
+        return findings
 
     def _choice_findings(self) -> list[str]:
         choices = self.table("choices")
@@ -224,6 +238,11 @@ class Baseline(Phase[SweepParameters]):
             worst = beaten.sort_values("loss").iloc[-1]
             where = f"{worst.collective} of {format_size(worst.size_bytes)}"
             finding += f", most for {where}: {worst.best}, {worst.loss:.2f}x"
+        if doubtful := int((~self._beaten() & ~(choices["loss"] <= 1.05)).sum()):
+            finding += (
+                f". At {doubtful} more, the blocks are too few or too noisy to confirm a lead of "
+                "over 5%"
+            )
         return [*findings, f"{finding}."]
 
     def _bucket_advice(self) -> list[str]:

@@ -15,7 +15,7 @@ from overlapse._errors import OverlapseError
 from overlapse._machine import Machine
 from overlapse._settings import main_setting
 from overlapse.plots import _contention
-from overlapse.study import _pairs
+from overlapse.study import _pairs, _stalls
 from overlapse.study._parameters import one_of, parameter, several, whole
 from overlapse.study._phase import Phase
 from overlapse.study._sweeps import (
@@ -163,10 +163,11 @@ class Contention(Phase[ContentionParameters]):
             work_slowdown=("work_slowdown", "median"),
         )
         rows, paired = [], not self._machine.source
+        if paired:  # Under stress, a long timing is what is being measured.
+            stalled = _stalls.stalled(samples[samples["stress"] == "idle"])
+            samples = samples.drop(stalled.index[stalled])
         for cell, timed in samples.groupby(CELL):
             times = _pairs.by_block(timed, "condition", "time_us")
-            if paired:  # Under stress, a long timing is what is being measured.
-                times["idle"] = _pairs.without_stalls(times["idle"])
             own = (
                 pd.DataFrame(medians.xs(cell)).reset_index().set_index("condition").to_dict("index")
             )
@@ -212,6 +213,7 @@ class Contention(Phase[ContentionParameters]):
             findings.append(f"MPS was {state}, so the other process {how} the ranks.")
         if self._machine.source:
             return findings + list(self._rows("notes").get("text", []))
+        findings += _stalls.findings(self.table("samples").query("stress == 'idle'"))
         skipped = list(self._rows("skipped").get("size_bytes", []))
         return findings + check_findings(self._rows("check"), skipped)
 

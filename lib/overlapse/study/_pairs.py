@@ -1,25 +1,16 @@
 """Paired comparisons on tables of blocks."""
 
 import math
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
 from overlapse._stats import Ratio, paired_ratio
 
-Times = TypeVar("Times", pd.DataFrame, "pd.Series[float]")
-STALL = 1.5  # Times the median of the same timing in all blocks.
-
 
 def by_block(samples: pd.DataFrame, name: str, value: str) -> pd.DataFrame:
     """A row for each block and a column for each of the things compared."""
     return samples.pivot_table(index="block", columns=name, values=value, sort=False)
-
-
-def without_stalls(times: Times) -> Times:
-    """For short timings on an idle device, which one stall of a host makes many times longer."""
-    return times.where(times <= STALL * times.median())
 
 
 def by_policy(rows: pd.DataFrame) -> pd.DataFrame:
@@ -52,7 +43,8 @@ def compared(
 
 def held_out_best(times: pd.DataFrame, confidence: float = 0.95) -> tuple[str, Ratio]:
     """The fastest column in the odd blocks, and its speed-up over the default in the even ones."""
-    best = str(times.iloc[::2].median().idxmin())
+    odd = times.iloc[::2].median().dropna()
+    best = str(odd.idxmin()) if len(odd) else "default"
     return best, ratio(times.iloc[1::2], "default", best, confidence)
 
 
