@@ -67,7 +67,8 @@ def heatmap(
     """Ratios by size, coloured from 1 upwards where `lit` is true. Returns the sizes' label."""
     heat = table if lit is None else table.where(lit | table.isna(), 1)
     neighbours = math.ceil(table.shape[1] / _MOST_COLUMNS)
-    worst = heat.max().fillna(0).groupby(np.arange(table.shape[1]) // neighbours).idxmax()
+    rank = (heat.max() + table.max() * 1e-9).fillna(0)  # Among unlit sizes, the values decide.
+    worst = rank.groupby(np.arange(table.shape[1]) // neighbours).idxmax()
     shades, norm = heat[worst].to_numpy(float), LogNorm(1, max(1.5, top), clip=True)
     axes.imshow(shades, cmap=sns.color_palette("rocket_r", as_cmap=True), norm=norm, aspect="auto")
     for (row, column), value in np.ndenumerate(table[worst].to_numpy(float)):

@@ -48,7 +48,7 @@ def search(table: pd.DataFrame, hardware: str) -> Figure:
     table = table.assign(name=_short(list(table["policy"])))
     lines = max([1, *(name.count("\n") + 1 for name in table["name"])])
     size = (10, 1.7 + len(table) * (0.14 + 0.14 * lines))
-    title = "The search: slow policies are dropped early"
+    title = "The search: each policy's rough step time, and the steps spent on it"
     with _style.canvas(title, hardware, size, ncols=2, sharey=True) as (figure, (left, right)):
         if len(table):
             sns.barplot(table, x="steps", y="name", color=_style.GREY, ax=right)

@@ -135,8 +135,9 @@ class IterationProxy(ProxyPhase[IterationParameters]):
                 verdict = _verdict(name, best, gain)
                 findings.append(
                     f"The {knob} with the best isolated bandwidth is {widest.setting} "
-                    f"({widest.busbw_gb_s:.3g} GB/s), whose step runs {widest.speedup:.3f}x as "
-                    f"fast as the default's. {verdict}"
+                    f"({widest.busbw_gb_s:.3g} GB/s), whose step runs "
+                    f"{_pairs.ratio(times, 'default', widest.setting)} as fast as the default's. "
+                    f"{verdict}"
                 )
         return findings + check_findings(self.table("settings"))
 

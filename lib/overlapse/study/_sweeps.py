@@ -106,8 +106,8 @@ def check_findings(checks: pd.DataFrame, skipped: Sequence[int] = ()) -> list[st
         largest = checks[narrower].groupby(checks["setting"].str.rpartition("/")[2], sort=False)
         ends = [f"{name} up to {format_size(n)}" for name, n in largest["size_bytes"].max().items()]
         findings.append(
-            "Not timed where NCCL uses fewer channels than asked, as it does for small messages: "
-            f"{', '.join(ends)}."
+            "Not timed where NCCL uses fewer channels than asked, as it does for some small "
+            f"messages: {', '.join(ends)}."
         )
     if len(skipped):
         findings.append(
