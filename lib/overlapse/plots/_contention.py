@@ -68,7 +68,7 @@ def work_slowdown(summary: pd.DataFrame, hardware: str) -> Figure:
 
 
 def telemetry(table: pd.DataFrame, hardware: str) -> Figure:
-    title = "The first GPU through the run, by level of stress"
+    title = "The first GPU under each stress in turn, read after the timings"
     with _style.canvas(title, hardware, (9, 6), nrows=3, sharex=True) as (figure, rows):
         for (column, label), axes in zip(_TELEMETRY.items(), rows, strict=True):
             for level, colour in _style.STRESS.items():
