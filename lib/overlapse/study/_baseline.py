@@ -37,13 +37,6 @@ def _setting(label: str | None, _: Path) -> str:
     return "default" if label is None or label.lower() == "auto" else label.lower()
 
 
-def _by_size(samples: pd.DataFrame) -> dict[Any, pd.DataFrame]:
-    """For each collective and size, a row for each block and a column for each setting."""
-    groups = samples.groupby(["collective", "size_bytes"])
-    ordered = sorted(groups, key=lambda group: (COLLECTIVES.index(str(group[0][0])), group[0][1]))
-    return {key: _pairs.by_block(rows, "setting", "time_us") for key, rows in ordered}
-
-
 class Baseline(Phase[SweepParameters]):
     """Time and bandwidth by size, for the default and each algorithm, protocol and channel count.
 
@@ -99,7 +92,12 @@ class Baseline(Phase[SweepParameters]):
 
     @cached_property
     def _times(self) -> dict[Any, pd.DataFrame]:
-        return _by_size(self.table("samples"))
+        """For each collective and size, a row for each block and a column for each setting."""
+        groups = self.table("samples").groupby(["collective", "size_bytes"])
+        ordered = sorted(
+            groups, key=lambda group: (COLLECTIVES.index(str(group[0][0])), group[0][1])
+        )
+        return {key: _pairs.by_block(rows, "setting", "time_us") for key, rows in ordered}
 
     @cached_property
     def _steady(self) -> dict[Any, pd.DataFrame]:
@@ -107,8 +105,11 @@ class Baseline(Phase[SweepParameters]):
         if self._machine.source:
             return self._times
         samples = self.table("samples")
-        kept = _by_size(samples[~(_stalls.stalled(samples) | _stalls.cut_short(samples))])
-        return {key: kept[key].reindex_like(times) for key, times in self._times.items()}
+        spoilt = samples[_stalls.stalled(samples) | _stalls.cut_short(samples)]
+        steady = {key: times.copy() for key, times in self._times.items()}
+        for collective, size_bytes, setting, block in spoilt[[*CELL, "block"]].to_numpy():
+            steady[collective, size_bytes].at[block, setting] = math.nan
+        return steady
 
     def _summary(self) -> pd.DataFrame:
         rows, paired = [], not self._machine.source
