@@ -1,7 +1,7 @@
-"""The errors that reach users as one message."""
+"""The errors that reach users as one message, and wording that messages share."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 
 class OverlapseError(Exception):
@@ -10,6 +10,11 @@ class OverlapseError(Exception):
 
 class LaunchError(OverlapseError):
     """Ranks were started, and one of them failed or hung."""
+
+
+def first_few(items: Sequence[object], most: int) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
 
 
 def unknown_name(kind: str, name: str, known: Collection[str]) -> OverlapseError:

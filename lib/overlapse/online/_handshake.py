@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from overlapse._errors import OverlapseError
+from overlapse._errors import OverlapseError, first_few
 from overlapse.online._store import Store, until
 
 _CALL = "overlapse/call"
@@ -24,8 +24,7 @@ class Welcome:
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+    return f"rank{'s' * (len(ranks) > 1)} {first_few(ranks, 8)}"
 
 
 def agree(

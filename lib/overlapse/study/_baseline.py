@@ -12,6 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from overlapse._collectives import COLLECTIVES, format_size
+from overlapse._errors import first_few
 from overlapse._files import append_line
 from overlapse._machine import Machine
 from overlapse._settings import main_setting
@@ -208,9 +209,8 @@ class Baseline(Phase[SweepParameters]):
         findings = _stalls.findings(samples)
         cells = samples.loc[_stalls.cut_short(samples), CELL].drop_duplicates().sort_values(CELL)
         if names := [f"{s} for {c} of {format_size(n)}" for c, n, s in cells.to_numpy()]:
-            more = f" and {len(names) - 5} more" * (len(names) > 5)
             findings.append(
-                f"Not compared with the default: {', '.join(names[:5])}{more}. A stall left them "
+                f"Not compared with the default: {first_few(names, 5)}. A stall left them "
                 "with too few calls, so their times may be too short."
             )
         return findings
