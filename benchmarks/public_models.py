@@ -203,9 +203,11 @@ def time_jobs(jobs: list[Job], out: Path, machine: Machine, rounds: int) -> None
 def row_of(job: Job, out: Path) -> dict[str, float]:
     launches = json.loads((out / job.name / "times.json").read_text())["launches"]
 
+    def times(arm: str, phase: str = "as is") -> list[float]:
+        return [own["step_ms"][phase] for own in launches if own["arm"] == arm]
+
     def ms(arm: str, phase: str = "as is") -> float:
-        times = [own["step_ms"].get(phase) for own in launches if own["arm"] == arm]
-        return fmean(times) if times and all(times) else float("nan")
+        return fmean(times(arm, phase) or [float("nan")])
 
     def printed(arm: str, *events: str) -> float:
         last = decisions(out / job.name / arm, *events)[:1]
@@ -213,6 +215,8 @@ def row_of(job: Job, out: Path) -> dict[str, float]:
 
     bare, base = ms("bare"), ms("variables") if ms("variables") > 0 else ms("bare")
     row = {"bare_ms": bare, "apply": bare / ms("apply"), "by_hand": bare / ms("hand")}
+    each = [a / b for a, b in zip(times("bare"), times("apply"), strict=True)]
+    row |= {"rounds": len(each), "least": min(each), "most": max(each)}
     row |= {"no_link": bare / ms("hand", "no link"), "printed": printed("tune", "adopt", "keep")}
     row["remeasured"] = base / ms("apply")
     row["settled_at"] = decisions(out / job.name / "tune", "adopt", "keep")[0]["step"]

@@ -54,7 +54,7 @@ class Unit:
             n * _summed_in(p).itemsize for n, p in sizes if p.sharded_param.requires_grad
         )
         self.keeps = self.holds = False  # After its forward, and after its backward.
-        self._parked = False
+        self.parked = False
         self._gathered: list[tuple[int, ...]] = []  # The shards' versions at the last all-gather.
         self._places = [
             (module, name, p)
@@ -92,14 +92,14 @@ class Unit:
         ]
 
     def release(self) -> None:
-        if self._parked:
-            self._parked = False
+        if self.parked:
+            self.parked = False
             for parameter in self.group.fsdp_params:
                 parameter.to_sharded()
 
     def _park(self, parked: bool) -> None:
         """Give the modules their shards, or their whole parameters."""
-        self._parked, states = parked, type(self.group._sharded_state)
+        self.parked, states = parked, type(self.group._sharded_state)
         self.group._sharded_state = states.SHARDED if parked else states.UNSHARDED
         for module, name, p in self._places:
             shown = p.sharded_param if parked else p._unsharded_param
@@ -112,7 +112,7 @@ class Unit:
 
     def unshard(self, async_op: bool = False) -> None:
         group = self.group
-        if not self._parked:
+        if not self.parked:
             if not group.is_unsharded and group._all_gather_result is None:
                 self._gathered = self.versions() if self.keeps or self.holds else []
             type(group).unshard(group, async_op)
@@ -120,10 +120,10 @@ class Unit:
     def wait_for_unshard(self) -> None:
         if self._model.observing and self._phase == "FORWARD" and not in_backward():
             self._model.ran(self)
-        if self._parked and self._gathered == self.versions():
+        if self.parked and self._gathered == self.versions():
             self._park(False)
             return
-        if self._parked:
+        if self.parked:
             self.release()
             self.unshard(self.group.unshard_async_op)
         type(self.group).wait_for_unshard(self.group)
@@ -231,12 +231,19 @@ class FSDPModel(Model):
             self.habits.changes_weights |= self.habits.passes > 0 and versions != self._versions
             self._versions, self._running = versions, []
         if self.prefetch:
-            states = self._prefetching = [unit.state for unit in self.order]
-            for place, state in enumerate(states):
-                state._states_to_forward_prefetch = states[place + 1 :][: self.prefetch]
-                if state is not self._root:
-                    earlier = [other for other in states[:place] if other is not self._root]
-                    state._states_to_backward_prefetch = earlier[::-1][: self.prefetch]
+            self._plan_prefetches()
+
+    def _plan_prefetches(self) -> None:
+        """Asking for a unit that is whole already gathers nothing, but takes the host's time."""
+        self._prefetching = [unit.state for unit in self.order]
+        for place, state in enumerate(self._prefetching):
+            later = self.order[place + 1 :][: self.prefetch]
+            state._states_to_forward_prefetch = [u.state for u in later if not u.parked]
+            if state is not self._root:
+                earlier = [u for u in self.order[:place] if u.state is not self._root]
+                state._states_to_backward_prefetch = [
+                    u.state for u in earlier[::-1][: self.prefetch] if not (u.keeps or u.holds)
+                ]
 
     def _after_root(self, _: object, __: object, output: Any) -> None:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled() or in_backward():

@@ -93,7 +93,7 @@ class Director:
 
     def _frozen(self) -> Plan:
         """Without meetings nothing could be given back, so no knob stays that takes memory."""
-        knobs = self._job.survey.fitted(dict(self.incumbent.knobs), 0, 2**62)
+        knobs = self._job.survey.without_memory(self.incumbent.knobs)
         return Plan(stage="frozen", policy=replace(self.incumbent, knobs=knobs), steps=0)
 
     def _life(self) -> Iterator[tuple[Plan, Done | None]]:
@@ -127,9 +127,8 @@ class Director:
 
     def _give_back(self) -> None:
         """A knob that takes no lasting memory stays, since switching it would take some."""
-        job, knobs = self._job, dict(self.incumbent.knobs)
-        free = job.survey.fitted(knobs, 0, 2**62)
-        fitted = job.fitted(self.incumbent)
+        free = self._job.survey.without_memory(self.incumbent.knobs)
+        fitted = self._job.fitted(self.incumbent)
         self.incumbent = replace(fitted, knobs=dict(fitted.knobs) | free)
         text = f"The job's free memory has shrunk. {self._describe(self.incumbent)}"
         self.journal.decision(self._step, "revert", text, self.incumbent)

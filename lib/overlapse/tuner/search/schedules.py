@@ -48,6 +48,10 @@ class Survey:
                 room, switch_room = room - offer.cost(value), switch_room - offer.switch_bytes
         return kept
 
+    def without_memory(self, knobs: Values) -> dict[str, int]:
+        """As much of these knobs as takes no lasting memory."""
+        return self.fitted(dict(knobs), room=0, switch_room=2**62)
+
 
 class Schedules:
     """`values` gives each knob's values, the most promising first. All combinations must fit."""
