@@ -20,7 +20,7 @@ from overlapse.core.version import __version__
 from overlapse.plugin.settings import Policy
 from overlapse.results.csv_export import csv_text
 from overlapse.results.sentences import as_html
-from overlapse.results.style import png
+from overlapse.results.style import caption, png
 
 _ORDER = (
     "tune",
@@ -76,6 +76,7 @@ def save_section(run: Run, part: str, section: Section, hardware: str) -> None:
     names = {
         "tables": [name for name, table in section.tables.items() if len(table)],
         "figures": {name: figure.get_label() for name, figure in section.figures.items()},
+        "captions": {figure.get_label(): caption(figure) for figure in section.figures.values()},
     }
     write_json(folder / _SECTION, vars(section) | names)
     write_report(run)
@@ -189,6 +190,7 @@ def page(
     shown = {
         "name": "results",
         "images": images,
+        "captions": {figure.get_label(): caption(figure) for figure in section.figures.values()},
         "tables": {key: _table(table) for key, table in section.tables.items() if len(table)},
         "entry": {"hardware": hardware, "parameters": details},
     }

@@ -1,5 +1,6 @@
 """One look for every figure: units, readable sizes, the hardware, a fixed colour per setting."""
 
+import base64
 import io
 import itertools
 import math
@@ -18,6 +19,7 @@ from matplotlib.text import Text
 
 from overlapse.core.collectives import format_size
 from overlapse.plugin.settings import ALGORITHMS, PROTOCOLS
+from overlapse.results.sentences import as_html
 
 INK, GREY, ACCENT = "#1a1a1a", "#8c8c8c", "#0173b2"
 STRESS = {"idle": INK, "low": "#e6b800", "medium": "#e8710a", "high": "#b3121b"}
@@ -33,12 +35,29 @@ _DRAWN: WeakKeyDictionary[Figure, bytes] = WeakKeyDictionary()
 class _NotebookFigure(Figure):
     """Shows in a notebook without pyplot, whose global list of figures would leak them."""
 
+    caption = ""
+
     def draw(self, renderer: Any) -> None:
         _DRAWN.pop(self, None)  # Drawing clears the mark of a change.
         super().draw(renderer)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         return png(self), {"width": round(100 * self.get_figwidth())}
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        image, size = self._repr_png_()
+        bundle = {"image/png": base64.b64encode(image).decode(), "text/plain": self.get_label()}
+        display(bundle, raw=True, metadata={"image/png": size})
+        if self.caption:
+            words = f"<p><small>{as_html(self.caption)}</small></p>"
+            display({"text/html": words, "text/plain": self.caption}, raw=True)
+
+
+def caption(figure: Figure) -> str:
+    """The words that `canvas` or `grid` was given, which reports and notebooks set below it."""
+    return figure.caption if isinstance(figure, _NotebookFigure) else ""
 
 
 def png(figure: Figure) -> bytes:
@@ -52,12 +71,21 @@ def png(figure: Figure) -> bytes:
 
 @contextmanager
 def canvas(
-    title: str, hardware: str, size: tuple[float, float] = (9, 4.8), **grid: Any
+    title: str,
+    hardware: str,
+    size: tuple[float, float] = (9, 4.8),
+    *,
+    caption: str = "",
+    **grid: Any,
 ) -> Iterator[tuple[Figure, Any]]:
-    """Labels may come from users' files, so a dollar sign in one is no formula."""
+    """`caption` says in plain sentences what each mark is, and how to read the figure.
+
+    Labels may come from users' files, so a dollar sign in one is no formula.
+    """
     with sns.axes_style("whitegrid"), matplotlib.rc_context({"text.parse_math": False}):
         figure = _NotebookFigure(figsize=size, layout="constrained")
         figure.set_label(title)
+        figure.caption = caption
         figure.suptitle(title, x=0.01, ha="left", fontweight="bold")
         figure.supxlabel(hardware, x=0.99, ha="right", fontsize=9, color="#555555")
         yield figure, figure.subplots(**grid)
@@ -73,6 +101,8 @@ def grid(
     label: str,
     columns: int,
     cell: tuple[float, float],
+    *,
+    caption: str = "",
     **shared: bool,
 ) -> Iterator[tuple[Figure, list[Axes]]]:
     """A titled panel for each name, in lines of `columns` that have `label` on their y axis.
@@ -81,8 +111,8 @@ def grid(
     """
     lines = max(1, math.ceil(len(names) / columns))
     size = (cell[0], 1.2 + cell[1] * lines)
-    with canvas(title, hardware, size, nrows=lines, ncols=columns, squeeze=False, **shared) as made:
-        figure, cells = made
+    layout = {"nrows": lines, "ncols": columns, "squeeze": False, **shared}
+    with canvas(title, hardware, size, caption=caption, **layout) as (figure, cells):
         for spare in cells.flat[len(names) :]:
             spare.remove()
         for index, (axes, name) in enumerate(zip(figure.axes, names, strict=True)):

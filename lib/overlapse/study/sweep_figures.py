@@ -179,7 +179,7 @@ def _ratios(summary: pd.DataFrame, column: str, title: str, hardware: str, digit
     }
     heights = [len(table) for table in tables.values()]
     size = (9, 1.2 + 0.7 * len(tables) + 0.25 * sum(heights))
-    grid = {"nrows": len(tables), "squeeze": False, "height_ratios": heights}
+    grid: dict[str, Any] = {"nrows": len(tables), "squeeze": False, "height_ratios": heights}
     with style.canvas(title, hardware, size, **grid) as (figure, cells):
         for (name, table), axes in zip(tables.items(), cells.flat, strict=True):
             label = _heatmap(axes, table, rows[column].max(), digits)

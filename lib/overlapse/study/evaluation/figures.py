@@ -1,6 +1,7 @@
 """Figures of the evaluation."""
 
 import math
+from typing import Any
 
 import pandas as pd
 import seaborn as sns
@@ -66,7 +67,7 @@ def learning(table: pd.DataFrame, curves: pd.DataFrame, hardware: str) -> Figure
     columns = min(4, len(workloads) + 1)
     rows = math.ceil((len(workloads) + 1) / columns)
     title = "Learning curves: time saved against the default, in steps"
-    grid = {"nrows": rows, "ncols": columns, "squeeze": False}
+    grid: dict[str, Any] = {"nrows": rows, "ncols": columns, "squeeze": False}
     with style.canvas(title, hardware, (10, 1 + 2.2 * rows), **grid) as (figure, panels):
         for workload, axes in zip(workloads, panels.flat, strict=False):
             for method, own in curves[curves["workload"] == workload].groupby("method"):
