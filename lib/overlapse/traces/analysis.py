@@ -21,6 +21,7 @@ from overlapse.traces.folder import FIGURES, GROUPS, REPORT, TABLES, TIMELINE, W
 from overlapse.traces.job import jobs
 from overlapse.traces.overlap import SLOWDOWN_COLUMNS
 from overlapse.traces.read import read_traces
+from overlapse.traces.steps import Steps
 from overlapse.traces.tables import Tables, long_groups, shortened
 from overlapse.traces.timeline import has_timeline, timeline
 
@@ -40,7 +41,7 @@ class TraceAnalysis(Results):
     run folder or nccl-tests output from idle GPUs. `all_ranks` vouches that no rank's file is
     missing, so that the example profiler's groups, whose size it does not write, can be counted.
 
-    Tables: collectives, summary, ranks, slowdown, baseline, calls.
+    Tables: steps, collectives, summary, ranks, slowdown, baseline, calls.
     Figures: cost, bandwidth, overlap, slowdown, waiting, baseline, timeline.
     """
 
@@ -72,6 +73,8 @@ class TraceAnalysis(Results):
         return {name: partial(self._table, name) for name in TABLES}
 
     def _table(self, name: str) -> pd.DataFrame:
+        if name == "steps":
+            return self._steps.table
         if name in ("slowdown", "baseline"):
             return self._slowdown if name == "slowdown" else self._against_idle
         parts: list[pd.DataFrame] = [getattr(tables, name) for tables in self._jobs]
@@ -180,6 +183,10 @@ class TraceAnalysis(Results):
                 f"column. Findings and figures are from {self.hardware}."
             )
         return notes
+
+    @cached_property
+    def _steps(self) -> Steps:
+        return Steps(self._main)
 
     @cached_property
     def _slowdown(self) -> pd.DataFrame:

@@ -14,7 +14,7 @@ from overlapse.core.runs import RESULTS_MARK
 from overlapse.core.version import __version__
 
 FORMAT = 1
-TABLES = ("collectives", "summary", "ranks", "slowdown", "baseline", "calls")
+TABLES = ("collectives", "summary", "ranks", "steps", "slowdown", "baseline", "calls")
 FIGURES = ("cost", "bandwidth", "overlap", "slowdown", "waiting", "baseline", "timeline")
 TIMELINE, REPORT, WORKLOAD = "timeline.json.gz", "report.html", "workload.json"
 GROUPS = "groups.csv"

@@ -48,7 +48,7 @@ class Recording:
         self._kind, self._start = kernels["kind"].astype(np.int64), kernels["start_us"] + shift_us
         self._end = self._start + kernels["time_us"]
         streams = codes((kind.device, kind.stream) for kind in kinds)[self._kind]
-        self._launch = _launches(kernels["launch_us"] + shift_us, self._start, streams)
+        self._launch = launch_times(kernels["launch_us"] + shift_us, self._start, streams)
         works = np.array([kind.work for kind in kinds])[self._kind]
         self._comm = works == "comm"
         main = np.bincount(streams, kernels["time_us"] * (works == "compute")).argmax()
@@ -180,7 +180,7 @@ class Recording:
         return wait_at
 
 
-def _launches(launch: Times, start: Times, streams: Places) -> Times:
+def launch_times(launch: Times, start: Times, streams: Places) -> Times:
     """With a guess for those that were not recorded. A stream's first precede the profile."""
     if np.isnan(launch).all():
         return start

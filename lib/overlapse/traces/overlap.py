@@ -36,6 +36,25 @@ class Union:
         """How much of each given interval is covered."""
         return self._until(end) - self._until(start)
 
+    def __or__(self, other: "Union") -> "Union":
+        return Union(np.append(self.start, other.start), np.append(self.end, other.end))
+
+    def __and__(self, other: "Union") -> "Union":
+        return self._cut_to(other.start, other.end)
+
+    def __sub__(self, other: "Union") -> "Union":
+        return self._cut_to(np.append(-np.inf, other.end), np.append(other.start, np.inf))
+
+    def _cut_to(self, start: Times, end: Times) -> "Union":
+        """The given intervals are in order, and apart."""
+        first = np.searchsorted(end, self.start, "right")
+        counts = (np.searchsorted(start, self.end) - first).clip(min=0)
+        ours = np.repeat(np.arange(len(counts)), counts)
+        theirs = np.arange(len(ours)) + (first - np.cumsum(counts) + counts)[ours]
+        return Union(
+            np.maximum(self.start[ours], start[theirs]), np.minimum(self.end[ours], end[theirs])
+        )
+
     def _until(self, times: Times) -> Times:
         begun = np.searchsorted(self.start, times)
         unspent = (np.append(-np.inf, self.end)[begun] - times).clip(min=0)
@@ -57,10 +76,10 @@ def _devices(job: Job, trace: Trace) -> Iterator[_Device]:
             own[np.array([kind.work == work for kind in kinds])[own["kind"]]]
             for work in ("comm", "compute")
         )
-        yield _Device(Union(*_spans(comm)), Union(*_spans(compute)), compute)
+        yield _Device(Union(*spans(comm)), Union(*spans(compute)), compute)
 
 
-def _spans(events: NDArray[np.void]) -> tuple[Times, Times]:
+def spans(events: NDArray[np.void]) -> tuple[Times, Times]:
     return events["start_us"], events["start_us"] + events["time_us"]
 
 
@@ -77,7 +96,7 @@ class Overlap:
         for place, process in enumerate(job.processes):
             busy = []
             for trace in process.traces:
-                start, end = _spans(trace.kernels)
+                start, end = spans(trace.kernels)
                 self.span_us[place] += end.max() - start.min()
                 names = [
                     self._names.setdefault((kind.name, kind.shape), len(self._names))
@@ -89,15 +108,15 @@ class Overlap:
             calls = np.flatnonzero(job.process_of == place)
             # A call does not name its GPU, so with several in one process it has no answer.
             if len(busy) == len(process.traces):
-                spans = _spans(job.calls[calls])
-                self.hidden_of_call[calls] = sum(device.compute.within(*spans) for device in busy)
+                times = spans(job.calls[calls])
+                self.hidden_of_call[calls] = sum(device.compute.within(*times) for device in busy)
 
     def _add(self, place: int, device: _Device, names: NDArray[np.int32]) -> None:
         comm, compute, kernels = device
         self.comm_us[place] += comm.total
         self.compute_us[place] += compute.total
         self.hidden_us[place] += min(comm.total, compute.within(comm.start, comm.end).sum())
-        covered = comm.within(*_spans(kernels))
+        covered = comm.within(*spans(kernels))
         alone = covered < 1e-3
         clear = alone | (covered >= BESIDE_SHARE * kernels["time_us"])
         runs = {"name": names[kernels["kind"]], "alone": alone, "time_us": kernels["time_us"]}
