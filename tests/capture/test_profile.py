@@ -73,7 +73,9 @@ def test_an_unchanged_script_is_recorded_for_the_steps_asked(capfd):
     (folder,) = Path("runs").iterdir()
     assert out.startswith("step 6 loss") and len(out.splitlines()) == 1
     assert "debug captured nothing: the job's backend is not NCCL" in err
-    assert sorted(os.listdir(folder)) == ["profile.json", "torch"]
+    assert {"profile.json", "torch", "report.html"} < set(os.listdir(folder))
+    calls = pd.read_csv(folder / "collectives.csv")
+    assert len(calls) >= 3 and calls["complete"].all() and (calls["busbw_gb_s"] > 0).all()
     assert manifest(folder)["finished"]
     traces = sorted((folder / "torch").iterdir())
     assert [path.name[:5] for path in traces] == ["rank0", "rank1"]
@@ -90,7 +92,7 @@ def test_scripts_of_every_habit_are_recorded_or_told_why_not(capfd):
     assert [steps_in(path) for path in traces] == [[], [3, 4], [3, 4, 5], [3, 4, 5]]
     assert [names_in(path).count("gloo:all_reduce") for path in traces] == [1, 1, 3, 3]
     assert "its own saw 8" in capfd.readouterr().out
-    short, cut, own, _ = result.problems()
+    short, cut, own = result.problems()
     assert "ended after 2 steps" in short and "after 1 of 3" in cut and "of its own" in own
 
 
@@ -102,7 +104,7 @@ def test_the_window_is_bounded_and_holds_whole_steps_in_every_job():
     traces = sorted(Path("run/torch").iterdir(), key=lambda path: path.stat().st_mtime_ns)
     assert [steps_in(path) for path in traces] == [[], [3, 4], [3, 4, 5], [3, 4, 5]]
     assert names_in(traces[3]).count("gloo:all_reduce") == 3
-    stepless, cut, idle, _ = result.problems()
+    stepless, cut, idle, *_ = result.problems()
     assert "only its beginning" in stepless and "ended after 1 whole steps" in cut
     assert "no forward pass and no collective, and is not kept" in idle
 

@@ -30,7 +30,7 @@ _LOG_BYTES = 2**22  # Start-up comes first.
 class Profile:
     """What `profile` captured, in the folder `out`.
 
-    `captured` names the tools that gave something. `analysis` is None without NCCL's traces, and
+    `captured` names the tools that gave something. `analysis` is None without traces, and
     `log` without the tool debug.
     """
 
@@ -83,11 +83,6 @@ def outcome_of(capture: Capture) -> Outcome:
             "end close together. That of NCCL 2.30 or later does not."
         )
     traced = [tool for tool in captured if tool != "debug"]
-    if traced and _without_nccl(capture):
-        traced = []
-        problems.append(
-            "The job's backend is not NCCL, so the traces are not analysed. Perfetto opens them."
-        )
     return Outcome(
         exit_status=capture.status,
         captured=captured,

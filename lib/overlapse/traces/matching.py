@@ -51,7 +51,9 @@ def match(job: Job) -> Matches:
 
 def _signature(kind: CallKind) -> Hashable:
     """What all ranks must agree on."""
-    if kind.collective in ("all_to_all", "gather", "scatter"):
+    if kind.collective == "scatter":  # Under gloo, only its root records a type.
+        return kind.collective
+    if kind.collective in ("all_to_all", "gather"):
         return kind.collective, kind.dtype
     size = kind.output_bytes if kind.collective == "all_gather" else None
     return kind.collective, kind.dtype, size or kind.input_bytes or kind.output_bytes

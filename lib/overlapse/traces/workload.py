@@ -38,6 +38,8 @@ class _Converter:
             raise OverlapseError("only PyTorch's traces hold the compute between the calls")
         if not len(self._job.calls):
             raise OverlapseError("they hold no NCCL kernel")
+        if any(k.name.startswith("gloo:") for t in self._job.traces for k in t.kernel_kinds):
+            raise OverlapseError("a replay needs NCCL's calls, and these are gloo's")
         self._ranks = self._job.world_size or len(self._job.processes)
         if self._ranks > _MOST_RANKS:
             raise OverlapseError(f"they are of a job with more than {_MOST_RANKS:,} ranks")

@@ -17,6 +17,7 @@ Times = NDArray[np.float64]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 Rank = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
 
+CPU = "cpu"  # The device of what ran on the host.
 CALL = np.dtype(
     [
         ("kind", "i4"),
@@ -97,6 +98,10 @@ class Trace:
     waits_us: Times = field(default_factory=lambda: np.empty(0))
     # The start and end of the host's work on each call.
     call_spans_us: Times = field(default_factory=lambda: np.empty((0, 2)))
+
+    @property
+    def on_cpu(self) -> bool:
+        return bool(self.kernel_kinds) and all(kind.device == CPU for kind in self.kernel_kinds)
 
 
 # Longest first, so that reduce_scatter is not taken for reduce.

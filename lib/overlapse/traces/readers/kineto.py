@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from overlapse.core.sources import Unreadable, check_length
+from overlapse.traces.readers import kineto_gloo
 from overlapse.traces.readers.calls import KERNEL, Format, KernelKind, Rank, Trace, damage_note
 from overlapse.traces.readers.json_array import FAULTS, Elements, mend
 from overlapse.traces.readers.kineto_calls import Calls, Group
@@ -20,7 +21,7 @@ from overlapse.traces.readers.kineto_events import Category, Event, Threads, arg
 
 _EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
 _COMM = re.compile(r"(?:void )?(?:\w+::)*(?:nccl|rccl|msccl)\w*kernel", re.IGNORECASE)
-_HOST_NAMES = ("nccl:", "record_param_comms", "c10d::_allgather_base_", "ProfilerStep#")
+_HOST_NAMES = ("nccl:", "record_param_comms", *kineto_gloo.NAMES, "ProfilerStep#")
 _Id = Annotated[int, msgspec.Meta(ge=-1, le=2**63 - 1)]
 
 
@@ -72,17 +73,18 @@ def _read(path: Path, blocks: Iterator[bytes]) -> Trace:
     for events in elements:
         kept.add(events)
     header = _header(before + b"]" + elements.tail)
-    if not kept.kinds and elements.damaged:
+    seen = kept.kinds or any(event.name.startswith("gloo:") for event in kept.calls.host)
+    if not seen and elements.damaged:
         raise Unreadable(f"has no GPU kernel, and damaged events ({elements.first_fault})")
-    if not kept.kinds:
+    if not seen:
         raise Unreadable(
-            "has no GPU kernel. If PyTorch wrote it, the job must run on a GPU, and be profiled "
+            "has no GPU kernel and no call of gloo. If the job ran on a GPU, profile it "
             "with ProfilerActivity.CUDA"
         )
     info = header.distributed_info or _Distributed()
     process = str(path) if info.rank is None else f"rank {info.rank}"
     kernels, threads = kept.kernels()
-    comm = np.array([kind.work == "comm" for kind in kept.kinds])[kernels["kind"]]
+    comm = np.array([kind.work == "comm" for kind in kept.kinds], bool)[kernels["kind"]]
     groups = info.pg_config if isinstance(info.pg_config, list) else []
     call_kinds, calls, external_ids = kept.calls.finish(
         process, info.rank, groups, info.pg_count, kept.kinds, kernels[comm], threads[comm]
@@ -91,7 +93,7 @@ def _read(path: Path, blocks: Iterator[bytes]) -> Trace:
     notes += damage_note(path, kept.untimed, "kernel", "no sound ts and dur")
     notes += damage_note(path, kept.calls.damaged, "description", kept.calls.first_fault)
     spans = [(o.ts, o.ts + o.dur) for o in kept.calls.host if o.name == "record_param_comms"]
-    return Trace(
+    trace = Trace(
         path=path,
         format=FORMAT,
         call_kinds=call_kinds,
@@ -109,6 +111,8 @@ def _read(path: Path, blocks: Iterator[bytes]) -> Trace:
         waits_us=np.asarray(kept.waits),
         call_spans_us=np.array(spans).reshape(-1, 2),
     )
+    kineto_gloo.add_calls(trace, kept.calls.host, groups)
+    return trace
 
 
 FORMAT = Format("kineto", "PyTorch", _recognises, _read, has_kernels=True)

@@ -26,12 +26,14 @@ from overlapse.traces.readers.json_array import FAULTS
 from overlapse.traces.readers.kineto_events import Event, Threads
 
 _SAME_CALL_US = 50  # NCCL runs a long group as several kernels, one right after the other.
+_DESCRIBING = ("nccl:", "record_param_comms", "c10d::_allgather_base_")
 _Signed = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]  # PyTorch writes -1 for "none".
 _Listed = str | tuple[int, ...]
 
 
 class Group(msgspec.Struct):
     pg_name: str | int = ""
+    backend_config: str | None = None
     pg_size: Rank | None = None
     ranks: list[int] | str | None = None
 
@@ -131,9 +133,10 @@ class Calls:
         descriptions = list(self._descriptions)
         named = {str(group.pg_name): group for group in groups}
         only = next(iter(named), "") if group_count == len(named) == 1 else ""
-        for group in groups:  # Every rank lists all of a group's, so they share one text.
+        for name, group in named.items():  # Every rank lists all of a group's: share one text.
             listed = isinstance(group.ranks, list) and group.ranks
-            group.ranks = sys.intern(str(listed)) if listed else None
+            text = sys.intern(str(listed)) if listed else None
+            named[name] = msgspec.structs.replace(group, ranks=text)
         kinds = [
             _kind(process, rank, descriptions[place], kernel_kinds[kernel], named, only)
             for place, kernel in keys
@@ -149,7 +152,8 @@ class Calls:
         """Descriptions for kernels that have none, from what their thread did at the launch."""
         recovered, by_thread = {}, defaultdict(list)
         for operation in sorted(self.host, key=lambda operation: (operation.ts, -operation.dur)):
-            by_thread[self._threads[operation.tid]].append(operation)
+            if operation.name.startswith(_DESCRIBING):
+                by_thread[self._threads[operation.tid]].append(operation)
         for thread, operations in by_thread.items():
             starts = [operation.ts for operation in operations]
             launches = np.sort(kernels["launch_us"][threads == thread]).tolist()
@@ -199,15 +203,15 @@ def _from_annotation(annotation: Event, around: list[Event]) -> _Description:
     shapes = _decoded(_SHAPES, annotation)
     name = annotation.name.removeprefix("nccl:").split(" ")[0]
     dtype = shapes.types[0] if len(set(shapes.types)) == 1 else ""
-    inputs, outputs, ranks = _elements(shapes.dims), None, None
+    inputs, outputs, ranks = elements(shapes.dims), None, None
     for operation in around:
         if operation.name.startswith("c10d::_allgather_base_"):
-            outputs = _elements(_decoded(_SHAPES, operation).dims[:1])
+            outputs = elements(_decoded(_SHAPES, operation).dims[:1])
             ranks = outputs // inputs if inputs and outputs and not outputs % inputs else None
     return _Description(name=name, inputs=inputs, outputs=outputs, ranks=ranks, dtype=dtype)
 
 
-def _elements(dims: list[Any]) -> int | None:
+def elements(dims: list[Any]) -> int | None:
     sound = all(
         type(shape) is list and all(type(size) is int and size >= 0 for size in shape)
         for shape in dims
