@@ -1,4 +1,4 @@
-"""An FSDP2 job on NCCL that fills its GPU: from the start, or little by little from step 20 on.
+"""An FSDP2 job on NCCL that fills its GPU: from the start, little by little, or in one batch.
 
 Its parameters take more than what is left, so keeping them whole would end it.
 """
@@ -22,9 +22,17 @@ with torch.device("cuda"):
 for module in (*model, model):
     fully_shard(module)
 optimizer = torch.optim.SGD(model.parameters())
+spare = 0
 
 for step in range(steps):
-    model(torch.ones(8, 4096, device="cuda")).sum().backward()
+    sudden = mode == "sudden" and step == 20
+    loss = model(torch.ones(1024 if sudden else 8, 4096, device="cuda")).sum()
+    if sudden:  # Stands for this batch's activations.
+        torch.cuda.empty_cache()  # A rank that shares the GPU cannot free the other's cache.
+        dist.barrier()
+        torch.empty(int(spare + 0.035 * total / sharers), dtype=torch.uint8, device="cuda")
+        dist.barrier()
+    loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     if step == 2:  # What the script takes when it is left alone.
@@ -32,8 +40,8 @@ for step in range(steps):
         dist.barrier()
         spare = (torch.cuda.mem_get_info()[0] - 0.05 * total) / sharers
         dist.barrier()
-    share = {"full": step == 2, "filling": 0.8 * (step == 20) + 0.002 * (20 < step <= 120)}[mode]
-    if share:
+    shares = {"full": step == 2, "filling": 0.8 * (step == 20) + 0.002 * (20 < step <= 120)}
+    if share := shares.get(mode):
         ballast.append(torch.empty(int(share * spare), dtype=torch.uint8, device="cuda"))
 torch.cuda.synchronize()
 dist.barrier()

@@ -11,6 +11,7 @@ import random
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,7 @@ from overlapse import Policy
 from overlapse.plugin.binding import Plugin
 from overlapse.ranks.clock import HostClock
 from overlapse.ranks.store import default_store
+from overlapse.tuner.models.fsdp import Unit
 from overlapse.tuner.online.director import Director
 from overlapse.tuner.online.messages import Plan
 from overlapse.tuner.online.schedule import Schedule
@@ -150,7 +152,8 @@ def train(name):
     previous = None
 
     def loss_of(scale=1.0):
-        x = torch.randn(4, 384 if kind == "ddp" else 16, generator=data).to(DEVICE)
+        rows = 4 + ("crowded" in habits) * step * (len(seen["losses"]) % 2)
+        x = torch.randn(rows, 384 if kind == "ddp" else 16, generator=data).to(DEVICE)
         return (model(x)["prediction"] - x.mean(1)).square().mean() * scale
 
     for step in range(STEPS):
@@ -232,10 +235,14 @@ def tuned(name, plugin):
     director = Shuffler(name) if dist.get_rank() == 0 else None
     rank, ranks, store = dist.get_rank(), dist.get_world_size(), default_store(name)
     schedule = Schedule()
+    if "crowded" in name and rank == 1:  # As on a GPU that has no room for a larger batch.
+        schedule._gauge.room_to_grow = lambda _: 1
     session = Session(store, rank, ranks, plugin, HostClock(), director, schedule=schedule)
     watcher = Watcher(session, plugin, lambda *_: None)
-    seen = train(name)
+    with mock.patch.object(Unit, "spill", autospec=True, side_effect=Unit.spill) as spill:
+        seen = train(name)
     assert not session.frozen
+    assert spill.called == ("crowded" in name and rank == 1) or DEVICE == "cuda"
     dist.barrier()
     watcher.close()
     return seen, director

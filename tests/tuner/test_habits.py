@@ -32,6 +32,7 @@ JOBS = {f"{kind}+{habits}": {} for kind in ("ddp", "fsdp") for habits in _OF_BOT
     "ddp+fp16-hook": {},
     "ddp+keeps-late+no-accumulation": {},
     "fsdp+closure+foreach": {},
+    "fsdp+crowded+recompute+perturbs-late": {},
     "ddp+unused+keeps-gradients": {
         "reduce_once": "find_unused_parameters",
         "ddp_bucket_views": "keeps its gradient tensors",

@@ -50,3 +50,9 @@ def test_memory_is_given_back_to_a_job_that_grows():
     done = attached(["apply", "policy.conf"], torchrun(FULL_JOB, "filling", 130))
     assert filled(done) > 0.945
     assert re.search(r"apply: In force: fsdp_keep_units=999.*has shrunk", done.stderr, re.DOTALL)
+
+
+def test_a_sudden_large_batch_finds_the_memory_that_it_would_have_alone():
+    Path("policy.conf").write_text("knob,fsdp_keep_units,999")
+    done = attached(["apply", "policy.conf"], torchrun(FULL_JOB, "sudden", 130))
+    assert re.search(r"apply: In force: fsdp_keep_units=999.*has shrunk", done.stderr, re.DOTALL)

@@ -113,6 +113,11 @@ def available_memory() -> int:
     return min(known)
 
 
+def spare_memory() -> int:
+    """A rank's share of half the available main memory."""
+    return available_memory() // (2 * int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     for line in info.read_text().splitlines() if info.exists() else []:

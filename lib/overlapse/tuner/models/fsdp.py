@@ -4,6 +4,9 @@ FSDP2's own flags leave the whole copies in the module. `parameters()` then yiel
 gradients, so clipping silently does nothing, and after an optimizer step the copies are stale. So a
 unit is parked instead: the module gets its shards back as always, and only the memory of the whole
 copy is kept. It is used in place of the next all-gather if the shards have not changed since.
+
+A batch that is larger than any before may need that memory at once, and a rank cannot drop a copy
+without the others, which would not join its all-gather. So it moves the copies to the host instead.
 """
 
 import sys
@@ -11,7 +14,9 @@ from typing import Any
 
 import torch
 from torch.distributed._composable_state import _module_state_mapping
+from torch.nn.parallel.distributed import _find_tensors
 
+from overlapse.core.machine import spare_memory
 from overlapse.tuner.models.model import Model, in_backward
 from overlapse.tuner.models.shard_versions import watch_shards
 
@@ -55,6 +60,7 @@ class Unit:
         )
         self.keeps = self.holds = False  # After its forward, and after its backward.
         self.parked = False
+        self._on_host: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
         self._gathered: list[tuple[int, ...]] = []  # The shards' versions at the last all-gather.
         self._places = [
             (module, name, p)
@@ -93,9 +99,23 @@ class Unit:
 
     def release(self) -> None:
         if self.parked:
-            self.parked = False
+            self.parked, self._on_host = False, []
             for parameter in self.group.fsdp_params:
                 parameter.to_sharded()
+
+    def spill(self) -> None:
+        if self.parked and not self._on_host and self.whole_bytes < spare_memory():
+            for output in (t for p in self.group.fsdp_params for t in p.all_gather_outputs):
+                storage = output.untyped_storage()
+                copy = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+                self._on_host.append((storage, copy))
+                storage.resize_(0)
+            self._model.spilled = True
+
+    def _bring_back(self) -> None:
+        while self._on_host:
+            storage, copy = self._on_host.pop()
+            storage.resize_(copy.nbytes()).copy_(copy)
 
     def _park(self, parked: bool) -> None:
         """Give the modules their shards, or their whole parameters."""
@@ -121,6 +141,7 @@ class Unit:
         if self._model.observing and self._phase == "FORWARD" and not in_backward():
             self._model.ran(self)
         if self.parked and self._gathered == self.versions():
+            self._bring_back()
             self._park(False)
             return
         if self.parked:
@@ -139,6 +160,8 @@ class Unit:
             type(group).reshard(group)
         elif group.is_unsharded:
             self._park(True)
+            if self._model.crowded:
+                self.spill()
 
     def post_backward(self, *unused: Any) -> None:
         """A parameter's first gradient must get the type of those summed in earlier passes."""
@@ -174,6 +197,7 @@ class FSDPModel(Model):
             for state in self._states
         )
         self.prefetch = 0
+        self.crowded = False  # This pass may need the memory of the parked units.
         self.order: list[Unit] = []  # As they ran in the last forward that was observed.
         self.order_varies = False
         self._running: list[Unit] = []
@@ -181,7 +205,7 @@ class FSDPModel(Model):
         self._switched_off: list[Any] = []
         self._prefetching: list[Any] = []
         module = root._modules[0]
-        module.register_forward_pre_hook(self._before_root, prepend=True)
+        module.register_forward_pre_hook(self._before_root, prepend=True, with_kwargs=True)
         module.register_forward_hook(self._after_root, always_call=True)
 
     def refusal(self) -> str:
@@ -221,11 +245,15 @@ class FSDPModel(Model):
         for unit in self.units:
             unit.release()
 
-    def _before_root(self, *_: object) -> None:
+    def _before_root(self, _: object, *inputs: Any) -> None:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled() or in_backward():
             return
         self._switch_on()  # A backward may have raised.
         self.before_forward()
+        size = sum(tensor.numel() for tensor in _find_tensors(inputs))
+        self.largest_input, self.crowded = max(self.largest_input, size), size > self.safe_input
+        for unit in self.units if self.crowded else []:
+            unit.spill()
         if self.observing:
             versions = [unit.versions() for unit in self.units]
             self.habits.changes_weights |= self.habits.passes > 0 and versions != self._versions

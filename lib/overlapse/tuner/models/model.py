@@ -3,6 +3,7 @@
 A pass is a forward with its backward. A step with gradient accumulation has several.
 """
 
+import math
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -42,6 +43,8 @@ class Model:
         self.mid_pass = self.observing = False
         self.active = False  # It made a pass in the last step, so every rank still has it.
         self.defers = self.rehearses = False
+        self.largest_input, self.safe_input = 0, math.inf  # In elements, of one pass.
+        self.spilled = False  # The policy's memory was on the host since the last look at it.
         self.clock: Clock | None = None
         self.pauses: list[tuple[Any, Any]] = []  # Marks around each reduction of a rehearsal.
         self._in_backward = self._deferring = self._unreduced = False

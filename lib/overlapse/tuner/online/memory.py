@@ -1,11 +1,11 @@
 """How much memory a rank can spare for a policy."""
 
-import os
+import math
 from typing import NamedTuple
 
 import torch
 
-from overlapse.core.machine import available_memory
+from overlapse.core.machine import spare_memory
 
 _MARGIN = 0.05  # Of the rank's memory, for what is allocated outside torch.
 _FRAGMENTATION = 1.1  # The allocator reserves more than the tensors take.
@@ -23,13 +23,13 @@ class Gauge:
 
     def __init__(self, device: torch.device, sharers: int) -> None:
         self._device, self._sharers = device, sharers
-        self._seen_peak = self._own_peak = 0
+        self._seen_peak = self._own_peak = self._usable = 0
         self._failures: int | None = None  # Of allocations, when it was first read.
 
     def read(self, policy_bytes: int) -> Headroom:
         """`policy_bytes` is what the policy in force has taken."""
         if self._device.type != "cuda":  # There is no peak to go by, so the margin is wide.
-            spare = available_memory() // (2 * int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+            spare = spare_memory()
             return Headroom(spare + policy_bytes, spare)
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
@@ -43,5 +43,11 @@ class Gauge:
         limit = total * torch.cuda.get_per_process_memory_fraction(self._device)
         margin = _MARGIN * total / self._sharers
         outside = free / self._sharers - margin
-        usable = min(reserved["current"] + outside, limit - _MARGIN * limit)
-        return Headroom(int(usable - _FRAGMENTATION * self._own_peak), int(outside))
+        self._usable = min(reserved["current"] + outside, limit - _MARGIN * limit)
+        return Headroom(int(self._usable - _FRAGMENTATION * self._own_peak), int(outside))
+
+    def room_to_grow(self, policy_bytes: int) -> float:
+        """By what factor the script's peak could grow beside a policy, at the last reading."""
+        if not (self._own_peak and policy_bytes):
+            return math.inf
+        return max(1, (self._usable - policy_bytes) / (_FRAGMENTATION * self._own_peak))

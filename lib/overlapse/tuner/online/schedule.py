@@ -79,7 +79,10 @@ class Schedule:
         self._gauge = Gauge(device, self._sharers)
 
     def headroom(self) -> Headroom:
-        return self._gauge.read(self._survey.memory_bytes(self._set[0]))
+        taken = self._survey.memory_bytes(self._set[0])
+        for model in self.models:
+            taken, model.spilled = 0 if model.spilled else taken, False
+        return self._gauge.read(taken)
 
     def end_step(self) -> None:
         self._ended_cleanly = not in_backward() and not any(m.mid_pass for m in self.models)
@@ -126,6 +129,9 @@ class Schedule:
 
     def use(self, policy: Policy, passes_per_step: int, clock: Clock) -> None:
         values = dict(policy.knobs)
+        growth = self._gauge.room_to_grow(self._survey.memory_bytes(values))
+        for model in self.models:
+            model.safe_input = growth * max(1, model.largest_input)
         if (wanted := (values, passes_per_step if values else 1)) == self._set:
             return
         for model in self.models:
