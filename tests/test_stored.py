@@ -83,7 +83,8 @@ def test_an_opened_run_takes_no_other_parameters():
     with pytest.raises(overlapse.OverlapseError, match=f"blocks {saved['blocks']}, not 99"):
         overlapse.Tuning(from_run=STORED / "study", blocks=99)
     edited_cell = {"from_run": STORED / "study", "blocks": 99}
-    assert overlapse.Tuning.from_notebook(edited_cell).parameters == saved
+    with pytest.raises(overlapse.OverlapseError, match="set blocks back to 16"):
+        overlapse.Tuning.from_notebook(edited_cell)
 
 
 def test_the_tuners_tables_share_their_names():

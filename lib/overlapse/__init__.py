@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from overlapse.capture.run import profile_patterns as profile_patterns
     from overlapse.core.errors import LaunchError as LaunchError
     from overlapse.core.errors import OverlapseError as OverlapseError
+    from overlapse.core.parameters import check_parameters as check_parameters
     from overlapse.latency.model import LatencyModel as LatencyModel
     from overlapse.latency.model import fit_latency as fit_latency
     from overlapse.latency.regressors import Regressors as Regressors
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from overlapse.plugin.settings import Setting as Setting
     from overlapse.ranks.marks import mark_step as mark_step
     from overlapse.ranks.marks import report_latency as report_latency
+    from overlapse.results.link import report_link as report_link
     from overlapse.sampling.merge import merge_samples as merge_samples
     from overlapse.sampling.sample import sample_latency as sample_latency
     from overlapse.study.baseline import Baseline as Baseline
@@ -58,6 +60,7 @@ else:
         "capture.result": ["Profile"],
         "capture.run": ["profile", "profile_patterns"],
         "core.errors": ["LaunchError", "OverlapseError"],
+        "core.parameters": ["check_parameters"],
         "latency.model": ["LatencyModel", "fit_latency"],
         "latency.regressors": ["Regressors"],
         "latency.what_if": ["StepPrediction"],
@@ -66,6 +69,7 @@ else:
         "plugin.policy_file": ["read_policy", "write_policy"],
         "plugin.settings": ["Policy", "Position", "Rule", "Setting"],
         "ranks.marks": ["mark_step", "report_latency"],
+        "results.link": ["report_link"],
         "sampling.merge": ["merge_samples"],
         "sampling.sample": ["sample_latency"],
         "study.baseline": ["Baseline"],

@@ -21,6 +21,7 @@ from overlapse.core.claims import claimed
 from overlapse.core.collectives import format_size
 from overlapse.core.errors import OverlapseError
 from overlapse.core.files import write_whole
+from overlapse.core.runs import is_example
 from overlapse.core.sources import Paths
 from overlapse.core.stats import t_critical
 from overlapse.results.base import Figures, Results, Tables
@@ -225,7 +226,7 @@ class Comparison(Results):
 
 
 def _named(runs: str | Sequence[Paths] | Mapping[str, Paths] | None) -> dict[str, Paths]:
-    if runs is None:
+    if runs is None or is_example(runs):
         return {name: _EXAMPLES / f"{name}.txt" for name in ("all_reduce", "all_gather")}
     if isinstance(runs, str | os.PathLike):  # As from papermill's -p.
         runs = [part.strip() for part in os.fspath(runs).split(",")]

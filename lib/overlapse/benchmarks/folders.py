@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from overlapse.benchmarks import recorded
 from overlapse.core import sources
-from overlapse.core.runs import RESULTS_MARK
+from overlapse.core.runs import EXAMPLE, RESULTS_MARK
 from overlapse.results.csv_export import float_cells
 
 SAMPLES = ("baseline/samples.csv", "contention/samples.csv")
@@ -28,6 +29,8 @@ def files_of(path: Path) -> list[Path]:
 def _files_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
+    if path == EXAMPLE:
+        return [recorded.SAMPLES]
     if (path / "manifest.json").is_file():
         return [path / name for name in SAMPLES if (path / name).is_file()] or [path]
     if any(path.glob("samples.jsonl*")) and (path / "samples.csv").is_file():

@@ -20,6 +20,7 @@ from overlapse.benchmarks import (
     nccl_tests_json,
     own_tables,
     rccl_tests,
+    recorded,
     sampling_tables,
 )
 from overlapse.benchmarks.rows import NO_TIME, UNKNOWN, File, Reader, Reading, flaws, problems
@@ -117,6 +118,8 @@ def _strange_types(reading: Reading) -> list[str]:
 
 def _read(path: Path, collective: str | None, readers: Sequence[Reader]) -> Reading | None:
     """None for an NCCL_DEBUG log."""
+    if path == recorded.SAMPLES:
+        return recorded.read()
     if path.is_dir():
         raise NoResultError(
             f"this run has no {' or '.join(folders.SAMPLES)}. Only those two notebooks time "

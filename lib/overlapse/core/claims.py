@@ -56,6 +56,13 @@ def claimed(folder: Path, part: str = "", *, shared: bool = False) -> Iterator[N
         os.close(handle)
 
 
+def is_claimed(folder: Path) -> bool:
+    """Whether a process is writing to the folder."""
+    with contextlib.suppress(OSError), (folder / _FILE).open("rb") as file:
+        return not _lock(file.fileno(), shared=True)
+    return False
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Signature:
     launches: list[str]  # Two that have one in common are the same job.
@@ -163,9 +170,7 @@ def is_contested(out: Path) -> bool:
     """
     if "SLURM_JOB_ID" in os.environ and "SLURM_PTY_PORT" not in os.environ:
         return True
-    with contextlib.suppress(OSError), (out / _FILE).open("rb") as file:
-        return not _lock(file.fileno(), shared=True)
-    return False
+    return is_claimed(out)
 
 
 def _signature(folder: Path, patience_seconds: float = 0) -> _Signature | None:

@@ -5,7 +5,7 @@ import difflib
 import os
 import shlex
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 _EXTRAS = {"jupyterlab": "[lab]", "modal": "[modal]"}
@@ -14,6 +14,10 @@ _EXTRAS = {"jupyterlab": "[lab]", "modal": "[modal]"}
 class OverlapseError(Exception):
     """A mistake in the input or the set-up. The message names the cause and the remedy."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython and Jupyter show these lines in place of the traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class LaunchError(OverlapseError):
     """Ranks were started, and one of them failed or hung."""
@@ -21,6 +25,21 @@ class LaunchError(OverlapseError):
 
 class NoResultError(OverlapseError):
     """A file holds no measurement. Unlike a damaged one, it can be left out among others."""
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or Jupyter's stop button. The message says what is kept, and how to go on."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
+@contextlib.contextmanager
+def if_stopped(message: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Stopped(f"Stopped. {message}") from None
 
 
 def say(text: str) -> None:

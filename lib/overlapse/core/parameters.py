@@ -125,13 +125,13 @@ class Parameters:
     out: str | None = parameter(
         None,
         path,
-        "The run folder. None makes one under ./runs, and a stopped run resumes.",
+        "The run folder. None resumes a stopped run in ./runs, or makes a new one.",
         stored=False,
     )
     from_run: str | None = parameter(
         None,
         path,
-        'A saved run to redraw. "example" has the four phases, recorded on an H200.',
+        'A saved run to open in place of measuring. "example" is a recorded one.',
         stored=False,
     )
 
@@ -159,13 +159,6 @@ class Parameters:
         return cls(**values)
 
     @classmethod
-    def set_in(cls, namespace: Mapping[str, Any]) -> dict[str, Any]:
-        """A notebook's values. Its cell sets them all, so beside `from_run` only `out` counts."""
-        values = in_notebook(namespace, cls.names())
-        asked = cls.of(values)
-        return {"from_run": asked.from_run, "out": asked.out} if asked.from_run else values
-
-    @classmethod
     def signature(cls) -> inspect.Signature:
         """For `help()` and Jupyter, which would otherwise show only `**parameters`."""
         keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
@@ -180,7 +173,8 @@ class Parameters:
             if value not in (was[name], defaults[name]):
                 raise OverlapseError(
                     f"{self.from_run} was made with {name} {was[name]}, not {value}. A saved run "
-                    f"is redrawn with its own parameters, so leave out {name} or from_run."
+                    f"keeps its own parameters. To open it, set {name} back to {defaults[name]}. "
+                    "To measure with the new value, set from_run to None."
                 )
         return saved
 
@@ -244,6 +238,16 @@ def in_notebook(namespace: Mapping[str, Any], known: Collection[str]) -> dict[st
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     ]
     return {name: namespace[name] for name in [*known, *assigned] if name in namespace}
+
+
+def check_parameters(namespace: Mapping[str, Any], *names: str) -> None:
+    """Refuse a mistyped parameter, given a notebook's `globals()` and its parameters' names.
+
+    Any other name that the parameter cell or papermill sets is an error.
+    """
+    for name in in_notebook(namespace, ()):
+        if name not in names:
+            raise unknown_name("parameter", name, names)
 
 
 def read_mapping(path: Path, ignored: Collection[str] = ()) -> dict[str, Any]:

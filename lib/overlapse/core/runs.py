@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import glob
 import json
 import os
 import time
@@ -51,12 +52,60 @@ def fresh_path() -> Path:
     raise OverlapseError(f"cannot make a new folder under {Path('runs').absolute()}")
 
 
+def recent_runs() -> list[Run]:
+    """The folders that `fresh_path` has made here, the newest first."""
+    return [Run(path) for path in sorted(Path("runs").glob("2???????-??????*"), reverse=True)]
+
+
 def fresh_path_or_name() -> Path:
     """For a wrapped job, which runs also where no folder can be made."""
     try:
         return fresh_path()
     except OverlapseError:
         return Path("runs", time.strftime(_STAMP)).absolute()
+
+
+def shown(path: Path) -> str:
+    """A path for a notebook's output: relative if it is inside the working folder."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _study_folders() -> list[Path]:
+    """Jupyter runs a notebook in its own folder, so each folder of a study can have a `runs`."""
+    patterns = ("phase[0-9]-*", "notebooks")
+    root = Path("..") if any(map(Path.cwd().match, patterns)) else Path()
+    folders = [root, *(folder for pattern in patterns for folder in sorted(root.glob(pattern)))]
+    return [folder for folder in folders if folder.is_dir() and not folder.samefile(".")]
+
+
+def _elsewhere(path: str) -> list[str]:
+    is_run = Path(path).parts[:1] == ("runs",)
+    return [os.path.join(folder, path) for folder in _study_folders()] if is_run else []
+
+
+def located(name: str | os.PathLike[str]) -> str:
+    """A path or pattern to read. A `runs/NAME` that is not here may be in a folder of the study."""
+    path = os.path.expanduser(name)
+    if os.path.exists(path) or not (others := _elsewhere(path)) or glob.glob(path, recursive=True):
+        return path
+    found = [other for other in others if os.path.exists(other) or glob.glob(other, recursive=True)]
+    if len(found) > 1:
+        raise OverlapseError(f"{path} could be {' or '.join(found)}. Write one of these.")
+    return found[0] if found else path
+
+
+def where_looked(name: str | os.PathLike[str]) -> str:
+    """For the end of a message on a path that `located` did not find."""
+    path = os.path.expanduser(name)
+    if os.path.isabs(path):
+        return ""
+    others = ", ".join(_elsewhere(path))
+    return f" Looked in {Path.cwd()}{f', and for {others}' if others else ''}."
+
+
+def is_example(name: object) -> bool:
+    """The word `example` names the data that comes with overlapse, unless a file has that name."""
+    return name in ("example", Path("example")) and not os.path.exists("example")
 
 
 def make_folder(path: Path, exist_ok: bool = True) -> None:
@@ -80,13 +129,15 @@ class Run:
     @classmethod
     def existing(cls, path: str | os.PathLike[str]) -> Run:
         """A saved run. `example` is the recorded study, unless the user has a run of that name."""
-        run = cls(path)
+        run = cls(located(path))
         if os.fspath(path) == EXAMPLE.name and not run.manifest_file.exists():
             run = cls(EXAMPLE)
             if not run.manifest_file.is_file():
                 raise OverlapseError("this copy of overlapse holds no recorded study")
+        if not run.path.exists():
+            raise OverlapseError(f"there is no run folder {os.fspath(path)}.{where_looked(path)}")
         if not run.manifest_file.is_file():
-            raise OverlapseError(f"{run.path} is no run folder: it has no manifest.json")
+            raise OverlapseError(f"{run.path} is not a run folder: it has no manifest.json")
         run.parts()
         return run
 

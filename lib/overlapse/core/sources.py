@@ -9,6 +9,7 @@ import os
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
+from overlapse.core import runs
 from overlapse.core.errors import NoResultError, OverlapseError
 from overlapse.core.files import decoded, too_large
 
@@ -39,10 +40,12 @@ def named(paths: Paths) -> list[Path]:
         )
     found: list[Path] = []
     for name in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = os.path.expanduser(name)
+        path = str(runs.EXAMPLE) if runs.is_example(name) else runs.located(name)
         matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
         if not matches:
-            raise OverlapseError(f"cannot read {os.fspath(name)!r}: there is no such file")
+            raise OverlapseError(
+                f"cannot read {os.fspath(name)!r}: there is no such file.{runs.where_looked(name)}"
+            )
         found += map(Path, matches)
     if not found:
         raise OverlapseError("name at least one file")

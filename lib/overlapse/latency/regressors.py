@@ -14,8 +14,8 @@ from overlapse.core.adaptive import Chooser
 from overlapse.core.errors import OverlapseError
 from overlapse.core.files import write_whole
 from overlapse.core.machine import Machine
-from overlapse.core.parameters import Parameters, parameter, path, several, whole
-from overlapse.core.runs import Run
+from overlapse.core.parameters import Parameters, in_notebook, parameter, path, several, whole
+from overlapse.core.runs import Run, is_example
 from overlapse.latency import figures
 from overlapse.latency.curve import Key
 from overlapse.latency.fit import fit
@@ -69,7 +69,9 @@ class Regressors(Results):
     def __init__(self, **parameters: Any) -> None:
         self._p = asked = RegressorParameters.of(parameters)
         paths: Any = asked.paths or _EXAMPLE
-        if asked.from_run is not None:
+        if is_example(asked.from_run):  # Its recorded run is the table that it fits by default.
+            self._p, paths = asked.as_saved({}), _EXAMPLE
+        elif asked.from_run is not None:
             self._source = source = Run.existing(asked.from_run)
             if self._name not in source.parts():
                 raise OverlapseError(f"{source.path} holds no {self._name} run")
@@ -92,7 +94,7 @@ class Regressors(Results):
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
         """Take the parameters from a notebook's `globals()`."""
-        return cls(**RegressorParameters.set_in(namespace))
+        return cls(**in_notebook(namespace, RegressorParameters.names()))
 
     @property
     def model(self) -> LatencyModel:

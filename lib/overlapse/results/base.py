@@ -14,7 +14,8 @@ import pandas as pd
 
 from overlapse.core.errors import OverlapseError, unknown_name
 from overlapse.core.machine import Machine
-from overlapse.core.runs import Run
+from overlapse.core.runs import Run, shown
+from overlapse.results.columns import explained
 from overlapse.results.sentences import Sentences
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ Figures = dict[str, Callable[[], "Figure"]]
 
 class Results:
     _optional_figures: ClassVar[tuple[str, ...]] = ()  # Those that only some data allows.
+    _meanings: ClassVar[Mapping[str, str]] = {}  # Of columns that differ from `columns.MEANINGS`.
     # For a result that is a part of a run folder, and a section of its report.
     _name: ClassVar[str]
     _title: ClassVar[str]
@@ -35,7 +37,7 @@ class Results:
     _folder: Run | None = None
 
     def __repr__(self) -> str:
-        where = f", in {self._folder.path}" if self._folder else ""
+        where = f", in {shown(self._folder.path)}" if self._folder else ""
         return f"{self._title} on {self.hardware}{where}"
 
     @property
@@ -45,6 +47,7 @@ class Results:
 
     @property
     def table_names(self) -> list[str]:
+        """The names that `table` and `columns` take."""
         self._check_ready()
         return list(self._tables())
 
@@ -55,10 +58,24 @@ class Results:
         return list(self._figures())
 
     def table(self, name: str) -> pd.DataFrame:
-        table: pd.DataFrame = self._make("table", name, self._tables)
-        return table.rename_axis(columns=self.hardware)
+        """One of `table_names`, as a DataFrame that is yours to change.
+
+        `columns(name)` says what each column means. A column's name ends in its unit, as in
+        `time_us`. `attrs["hardware"]` says where the times were measured.
+        """
+        table: pd.DataFrame = self._make("table", name, self._tables).rename_axis(columns=None)
+        table.attrs["hardware"] = self.hardware
+        return table
+
+    def columns(self, name: str) -> dict[str, str]:
+        """What each column of `table(name)` means. A notebook shows it as a table."""
+        return explained(self.table(name).columns, self._meanings)
 
     def figure(self, name: str) -> "Figure":
+        """One of `figure_names`, as a matplotlib figure. It is the one that the report shows.
+
+        As a cell's last line it is drawn with its caption. `savefig` writes it to a file.
+        """
         if self._lacks(name):
             raise OverlapseError(f"these samples hold no data for the figure {name!r}")
         figure: Figure = self._make("figure", name, self._figures)
@@ -73,10 +90,12 @@ class Results:
                 display(self.figure(name))
 
     def findings(self) -> list[str]:
+        """What the data shows, as sentences computed from the tables. See also `limits`."""
         self._check_ready()
         return Sentences(self._findings())
 
     def limits(self) -> list[str]:
+        """What this machine and this method cannot show, as sentences."""
         return Sentences(self._limits())
 
     # What each kind of result supplies.

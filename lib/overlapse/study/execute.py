@@ -21,7 +21,7 @@ from overlapse.core.files import cannot_write, is_full
 from overlapse.launch.detect import python_environment
 
 
-def _own_kernel(log: IO[bytes]) -> type[AsyncKernelManager]:
+def _own_kernel(log: IO[bytes], target: Path) -> type[AsyncKernelManager]:
     """This interpreter, whatever kernels the user has registered.
 
     Its errors go to `log`, since on a busy machine it often prints some as it shuts down.
@@ -29,6 +29,7 @@ def _own_kernel(log: IO[bytes]) -> type[AsyncKernelManager]:
     argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     argv += ["--IPKernelApp.log_level=ERROR", "--HistoryManager.enabled=False"]
     variables = {"PYTHONPATH": python_environment().get("PYTHONPATH", "")}
+    variables["JPY_SESSION_NAME"] = str(target.absolute())  # Links start from there.
 
     class Manager(AsyncKernelManager):
         kernel_spec = KernelSpec(argv=argv, language="python", env=variables)
@@ -50,7 +51,7 @@ def execute(source: Path, target: Path, parameters: Mapping[str, Any]) -> None:
             *(str(path).replace("{", "{{").replace("}", "}}") for path in (source, target)),
             parameters=dict(parameters),
             kernel_name="python3",
-            kernel_manager_class=_own_kernel(log),
+            kernel_manager_class=_own_kernel(log, target),
             progress_bar=False,
             stdout_file=sys.stdout,
             autosave_cell_every=0,

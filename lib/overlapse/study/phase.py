@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -13,13 +14,13 @@ from typing import Any, Generic, Self, TypeVar
 import pandas as pd
 
 from overlapse.core import conditions
-from overlapse.core.claims import claimed
-from overlapse.core.errors import OverlapseError
+from overlapse.core.claims import claimed, is_claimed
+from overlapse.core.errors import OverlapseError, if_stopped
 from overlapse.core.files import read_lines, read_samples, write_whole
 from overlapse.core.machine import Machine
-from overlapse.core.parameters import LaunchParameters
+from overlapse.core.parameters import LaunchParameters, in_notebook
 from overlapse.core.redaction import nccl_variables
-from overlapse.core.runs import Run
+from overlapse.core.runs import Run, recent_runs, shown
 from overlapse.launch.allocation import current_allocation
 from overlapse.launch.detect import advice
 from overlapse.launch.multi_node import detect_all
@@ -100,9 +101,10 @@ class Phase(Results, Generic[P]):
             if imported := self._import(asked):
                 self._machine, self._imported = imported
             else:
-                self._machine = detect_all(
-                    asked.backend, asked.ranks, asked.nccl_library, asked.mps
-                )
+                with if_stopped("Nothing has been measured."):
+                    self._machine = detect_all(
+                        asked.backend, asked.ranks, asked.nccl_library, asked.mps
+                    )
             self._p = asked.resolved(self._machine)
         else:
             self._source = Run.existing(asked.from_run)
@@ -112,11 +114,13 @@ class Phase(Results, Generic[P]):
         if asked.out:
             self._folder = Run.writable(asked.out)
             self._check_folder()
+        elif not (self._source or self._imported):
+            self._find_stopped_run()
 
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
         """Take the parameters from a notebook's `globals()`."""
-        return cls(**cls._parameter_type.set_in(namespace))  # type: ignore[misc]
+        return cls(**in_notebook(namespace, cls._parameter_type.names()))  # type: ignore[misc]
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -129,18 +133,39 @@ class Phase(Results, Generic[P]):
         return (self._folder or self._source or self._run).path
 
     def measure(self) -> pd.DataFrame:
-        """Take the samples that the run folder lacks, and return them all."""
+        """Take the samples that the run folder lacks, and return them all.
+
+        They are saved as they arrive. After a stop, the same parameters resume the run.
+        """
         if not self._source:
-            self._fill(self._take)
+            with if_stopped(
+                f"The samples so far are kept in {shown(self._run.path)}. To resume, run this cell "
+                "again, or Run All with the same parameters."
+            ):
+                self._fill(self._take)
         return self.table("samples")
 
     def save(self) -> Path:
         """Write tables and figures to the run folder, renew its report, and return the folder."""
         self._check_ready()
-        if source := self._source:
-            self._fill(lambda: self._copy(source))
-        self._save_more()
-        return self._save_section()
+        with if_stopped(
+            f"The samples are kept in {shown(self.out)}. To write the report, run this cell again."
+        ):
+            if source := self._source:
+                self._fill(lambda: self._copy(source))
+            self._save_more()
+            return self._save_section()
+
+    def _find_stopped_run(self) -> None:
+        """Take up the newest run under ./runs that this same measurement left unfinished."""
+        for run in recent_runs():
+            with contextlib.suppress(OverlapseError):  # It is damaged, or another experiment's.
+                entry = run.parts().get(self._name, {})
+                if entry.get("status") == "unfinished" and not is_claimed(run.path / self._name):
+                    self._folder = run
+                    self._check_folder()
+                    return
+        self._folder = None
 
     def _fill(self, fill: Callable[[], None]) -> None:
         with claimed(self._run.path, shared=True), claimed(self._run.folder(self._name)):
@@ -243,7 +268,7 @@ class Phase(Results, Generic[P]):
     def _take(self) -> None:
         resuming = self._name in self._run.parts()
         verb = "Reading" if self._imported else "Resuming on" if resuming else "Measuring on"
-        print(f"{verb} {self.hardware}", flush=True)
+        print(f"{verb} {self.hardware}, into {shown(self.out)}", flush=True)
         for line in advice(self._machine):
             print(f"Note: {line}", flush=True)
         if not resuming:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from overlapse.core import runs
 from overlapse.core.claims import claimed
 from overlapse.core.errors import OverlapseError, unknown_name
 from overlapse.core.parameters import one_of
@@ -117,6 +118,8 @@ def check_resumable(plan: Plan, run: Run) -> None:
 def _redrawing(source: Run, names: list[str]) -> Plan:
     parts = {name: entry for name, entry in source.parts().items() if name in NOTEBOOKS}
     finished = [name for name, entry in parts.items() if entry["status"] == "complete"]
+    if source.path == runs.EXAMPLE:  # The other notebooks were recorded on other machines.
+        names = names or list(STUDY)
     resume = f"Resume it with --out {source.path}"
     if not finished and PART not in source.parts():
         raise OverlapseError(f"{source.path} holds no finished notebook. {resume}")
@@ -128,7 +131,9 @@ def _redrawing(source: Run, names: list[str]) -> Plan:
             f"{source.path} holds no finished {lacking[0]} run. "
             f"It has: {', '.join(finished) or 'a tuned job'}."
         )
-    return {notebook: {"from_run": str(source.path)} for notebook in notebooks}
+    # The defaults stand in for whatever the user has since written in a notebook's first cell.
+    opened = {"from_run": str(source.path)}
+    return {notebook: notebook.parameter_type().measured() | opened for notebook in notebooks}
 
 
 def study_on_slurm(

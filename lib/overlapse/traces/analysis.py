@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from overlapse.core.errors import OverlapseError
-from overlapse.core.runs import RESULTS_MARK, fresh_path
+from overlapse.core.runs import RESULTS_MARK, fresh_path, is_example
 from overlapse.core.sources import Paths
 from overlapse.results import base
 from overlapse.results.base import Results
@@ -50,6 +50,7 @@ class TraceAnalysis(Results):
     def __init__(
         self, paths: Paths | None = None, *, baseline: Paths | None = None, all_ranks: bool = False
     ) -> None:
+        paths = None if is_example(paths) else paths
         self._shared_gpu = paths is None  # A trace does not say so.
         self._benchmarks, self._baseline_notes = None, list[str]()
         if baseline is not None:

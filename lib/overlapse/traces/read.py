@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from overlapse.core.errors import OverlapseError
-from overlapse.core.runs import PROFILE_MARK, RESULTS_MARK
+from overlapse.core.runs import PROFILE_MARK, RESULTS_MARK, located, where_looked
 from overlapse.core.sources import BLOCK_BYTES, Paths, Unreadable, blocks
 from overlapse.traces.parallel_read import read_each
 from overlapse.traces.readers import example_profiler, inspector, kineto
@@ -60,10 +60,10 @@ def read_traces(paths: Paths) -> tuple[list[Trace], list[str]]:
     """The traces, and a sentence for each path that gave none. No trace at all is an error."""
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     named: dict[str, Path | str] = {}  # Each file once, or why a path names none.
-    for text in (os.fspath(path) for path in given):
+    for text in map(located, given):
         if not (files := list(_files(text))):
-            cause = "holds no file" if os.path.isdir(text) else "does not exist"
-            named[text] = f"{text} {cause}."
+            absent = f"does not exist.{where_looked(text)}"
+            named[text] = f"{text} {'holds no file.' if os.path.isdir(text) else absent}"
         for path in files:
             named.setdefault(os.path.realpath(path), path)
     files = [path for path in named.values() if isinstance(path, Path)]
