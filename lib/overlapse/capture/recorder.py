@@ -17,6 +17,7 @@ from torch.autograd import profiler as autograd_profiler
 
 from overlapse.capture.growth import GrowthLimit
 from overlapse.capture.options import Options
+from overlapse.capture.pauses import pauses_named
 from overlapse.core.errors import tell
 from overlapse.ranks import marks
 from overlapse.ranks.steps import StepHook, from_the_script
@@ -130,6 +131,7 @@ class Recorder:
     def _annotate(self) -> None:
         name = f"ProfilerStep#{self._step}"
         self._annotation.enter_context(torch.profiler.record_function(name))
+        self._annotation.enter_context(pauses_named())
 
     def _stop(self) -> Any:
         profile, self._profile = self._profile, None
