@@ -26,7 +26,9 @@ from overlapse.launch.shared_gpu import gpu_environment
 
 SCRIPT = Path(__file__).with_name("jobs") / "planted.py"
 TOLERANCE, LEAST_SHARE = 0.25, 0.1  # Of a stated saving, and of the step for it to be scored.
-KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+# Fresh memory costs a page fault for each page, which would make the steps uneven.
+ON_CPU = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+ON_CPU["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def launch(cases: list[Case], out: Path, seconds: float, variables: dict[str, str]):
@@ -42,7 +44,7 @@ def capture(cases: list[Case], out: Path, seconds: float, nccl_library: str | No
     gloo, nccl = ([c for c in left if c.healthy.backend == name] for name in ("gloo", "nccl"))
     shares = min(len(gloo), max(1, (cores() - 4) // 6))
     with contextlib.ExitStack() as stack:
-        launches = [launch(gloo[n::shares], out, seconds, KEEP_MEMORY) for n in range(shares)]
+        launches = [launch(gloo[n::shares], out, seconds, ON_CPU) for n in range(shares)]
         if nccl and (machine := detect(ranks=2, nccl_library=nccl_library)).gpu:
             print(machine.label, flush=True)
             variables = stack.enter_context(gpu_environment(machine))

@@ -74,7 +74,8 @@ class Training:
     def __init__(self, job: Job, groups: dict) -> None:
         self.job, self.steps, self.group = job, 0, groups.get(job.narrow_link, dist.group.WORLD)
         with DEVICE:
-            self.model = self.parallel(Model(job).to(DTYPE))
+            model = Model(job).to(DTYPE)
+        self.model = self.parallel(model)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
         self.data = iter(torch.utils.data.DataLoader(Batches(job), None, pin_memory=ON_GPU))
         self.garbage = [[n] for n in range(job.collected_objects[RANK])]
