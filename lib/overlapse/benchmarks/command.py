@@ -1,13 +1,20 @@
 """`read`."""
 
 import argparse
+import contextlib
+import os
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 from overlapse.core.commands import Commands, show
+from overlapse.core.errors import OverlapseError
 
 
 def _read(arguments: argparse.Namespace) -> int:
-    text, notes = _output(arguments)
+    has_pipe = any(Path(path).is_fifo() for path in arguments.paths)
+    text, notes = _output_of_copies(arguments) if has_pipe else _output(arguments)
     text = text.rstrip("\n")  # Or `show` would hold a third copy of a long table.
     show(text)
     for note in notes:
@@ -15,33 +22,63 @@ def _read(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _output_of_copies(arguments: argparse.Namespace) -> tuple[str, list[str]]:
+    """Several readers open each file, and a pipe can be read only once."""
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments.paths = [_copy_if_pipe(path, scratch) for path in arguments.paths]
+        try:
+            text, notes = _output(arguments)
+        except OverlapseError as error:
+            raise type(error)(str(error).replace(scratch, "")) from None
+    return text.replace(scratch, ""), [note.replace(scratch, "") for note in notes]
+
+
+def _copy_if_pipe(name: str, scratch: str) -> str:
+    """The copy has the pipe's own path, below the scratch folder."""
+    if not Path(name).is_fifo():
+        return name
+    copy = Path(scratch + os.path.abspath(name))
+    try:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with open(name, "rb") as pipe, copy.open("ab") as file:
+            shutil.copyfileobj(pipe, file)
+    except OSError as error:
+        raise OverlapseError(f"cannot copy {name} to a temporary file: {error.strerror}") from None
+    return str(copy)
+
+
 def _output(arguments: argparse.Namespace) -> tuple[str, list[str]]:
-    from overlapse.benchmarks.listing import benchmark_listing, log_listing
+    from overlapse.benchmarks.listing import benchmark_listing, causes_listing, log_listing
     from overlapse.benchmarks.nccl_log import log_with_notes
     from overlapse.benchmarks.read import Found, nothing_read, survey
     from overlapse.results.csv_export import csv_text
 
     if arguments.log:
-        table, notes, logs = Found(None, [], arguments.paths)
+        table, notes, logs, with_logs = Found(None, [], arguments.paths)
     else:
-        table, notes, logs = survey(arguments.paths, arguments.collective)
+        table, notes, logs, with_logs = survey(arguments.paths, arguments.collective)
     if table is None and not logs:
         raise nothing_read(notes)
     if table is not None and arguments.csv:
         notes += [f"{path} is left out: it is an NCCL_DEBUG log; use --log" for path in logs]
         return csv_text(table), notes
-    texts = [] if table is None else [benchmark_listing(table)]
+    beside_rows = {}
+    for path in with_logs:
+        with contextlib.suppress(OverlapseError):  # A damaged log line costs no benchmark.
+            beside_rows[path] = log_with_notes(path)[0]
+    texts = [causes_listing(beside_rows)]
+    texts += [] if table is None else [benchmark_listing(table)]
     if logs:
         log, unread = log_with_notes(logs)
         texts.append(csv_text(log.calls) if arguments.csv else log_listing(log))
         notes += unread
-    return "\n\n".join(texts), notes
+    return "\n\n".join(filter(None, texts)), notes
 
 
 def add(command: Commands) -> None:
     read = command(
         _read,
-        "show benchmark output as one table, or what an NCCL_DEBUG log says",
+        "explain a job's NCCL log, or show benchmark output as one table",
         "overlapse read slurm-*.out runs/full --csv > all.csv",
     )
     read.add_argument(

@@ -1,16 +1,15 @@
 """Files that may not fit in memory: a long log, or a checkpoint in a folder of results."""
 
 import contextlib
-import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
+from overlapse.benchmarks.log_lines import is_in_log
 from overlapse.core import sources
 from overlapse.core.errors import NoResultError, OverlapseError
 from overlapse.core.files import decoded, too_large
 
 BLOCK_BYTES = 2**18
-LOG_LINE = re.compile(r"NCCL (?:INFO|WARN|ATTN) ")
 _MOST_BYTES = 2**30  # In which to look for the first line of a log.
 # A tenth of random bytes are these. Logs hold the others: colours, backspaces and runs of zeros.
 _NOT_TEXT = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
@@ -31,7 +30,7 @@ def text_blocks(path: Path) -> Iterator[str]:
     for block in _blocks(path):
         end = block.rfind(b"\n") + 1 or block.rfind(b"\r") + 1 or len(block)
         text, rest = decoded(rest + block[:end]), block[end:]
-        if not (is_log := is_log or bool(LOG_LINE.search(text))):
+        if not (is_log := is_log or is_in_log(text)):
             _check_is_text(block)
             if (searched := searched + len(block)) > _MOST_BYTES:
                 raise too_large(path, _MOST_BYTES)

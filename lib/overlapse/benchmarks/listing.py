@@ -1,9 +1,13 @@
 """Benchmarks and NCCL's log, laid out for a terminal."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from overlapse.benchmarks.log_failures import listed, on
 from overlapse.benchmarks.nccl_log import NcclLog
 from overlapse.core.collectives import format_size
 from overlapse.core.commands import inert
@@ -47,27 +51,59 @@ def benchmark_listing(table: pd.DataFrame) -> str:
     return inert("\n\n".join(parts))
 
 
+def causes_listing(logs: Mapping[Path, NcclLog]) -> str:
+    """What the log lines among benchmarks' rows show, once for files that show the same."""
+    files = defaultdict(list)
+    for path, log in logs.items():
+        if log.causes:
+            files["\n".join(cause.paragraph(quoted=True) for cause in log.causes)].append(str(path))
+    return inert("\n\n".join(f"In {listed(paths)}:\n{text}" for text, paths in files.items()))
+
+
 def log_listing(log: NcclLog) -> str:
-    transports = [
-        f"{row.transport} ({row.pairs} one-way pairs)" for row in log.transports.itertuples()
+    """The causes first, then the warnings that show them, the set-up and the calls."""
+    causes = "\n".join(cause.paragraph(quoted=False) for cause in log.causes)
+    return inert("\n\n".join(filter(None, [causes, _warnings(log), _set_up(log), _calls(log)])))
+
+
+def _warnings(log: NcclLog) -> str:
+    """Those that a cause rests on are never the ones left out."""
+    quoted = {quote for cause in log.causes for quote in cause.quotes}
+    shown = sorted(log.warnings, key=lambda text: text not in quoted)[:_MOST_WARNINGS]
+    lines = [
+        f"{'Warning':<11}{text} ({count}x){on(log.warning_hosts[text])}"
+        for text, count in log.warnings.items()
+        if text in shown
     ]
+    if more := len(log.warnings) - len(shown):
+        lines.append(f"{'':<11}and {more} more kinds; `read_nccl_log` in Python has them all")
+    return "\n".join(lines)
+
+
+def _set_up(log: NcclLog) -> str:
+    transports = [
+        f"{row.transport} ({row.pairs} one-way pair{'s' * (row.pairs != 1)})"
+        for row in log.transports.itertuples()
+    ]
+    library = " (RCCL)" if log.library == "RCCL" else ""
     facts = {
-        "NCCL": log.version or "the version is not logged",
+        "NCCL": f"{log.version}{library}" if log.version else "the version is not logged",
         "Network": log.network,
         "Transports": ", ".join(transports) or "none logged",
         "Tuner": log.tuner,
         "Variables": " ".join(f"{name}={value}" for name, value in log.variables.items()),
     }
-    lines = [f"{name:<11}{value}" for name, value in facts.items() if value]
-    warnings = [f"{'Warning':<11}{text} ({count}x)" for text, count in log.warnings.items()]
-    lines += warnings[:_MOST_WARNINGS]
-    if len(warnings) > _MOST_WARNINGS:
-        lines.append(f"{'':<11}and {len(warnings) - _MOST_WARNINGS} more")
-    calls = log.calls
+    return "\n".join(f"{name:<11}{value}" for name, value in facts.items() if value)
+
+
+def _calls(log: NcclLog) -> str:
+    calls, lines = log.calls, []
     if len(calls):
-        lines += ["", _text(calls if calls["size_bytes"].hasnans else calls.iloc[:, :-1])]
+        lines.append(_text(calls if calls["size_bytes"].hasnans else calls.iloc[:, :-1]))
+    if any(cause.kind == "failure" for cause in log.causes):
+        return "\n".join(lines)
     if calls["dtype"].isna().all():
         lines.append("No call is logged. For calls, add COLL to NCCL_DEBUG_SUBSYS.")
     if calls["algorithm"].isna().all():
         lines.append("No choice is logged. Rank 0 logs them with TUNING in NCCL_DEBUG_SUBSYS.")
-    return inert("\n".join(lines))
+    return "\n".join(lines)

@@ -6,17 +6,17 @@ between them. Lines are searched and not matched, so that whatever precedes them
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from overlapse.benchmarks import console
+from overlapse.benchmarks import console, log_lines
 from overlapse.benchmarks.nccl_tests_run import Run, Timing, tabulate
+from overlapse.benchmarks.pasted_tables import ROW_START, separated, side_by_side
 from overlapse.benchmarks.rows import File, Reading
 from overlapse.core.collectives import collective_named
 from overlapse.core.dtypes import dtype_named
 from overlapse.core.machine import nccl_version
 
-_TYPES = r"u?int\d*|char|half|double|b?float\d*|(?:fp|bf)\d\d|f(?:p8_?|8)e\dm\d"
-_ROW = re.compile(rf"(?<![\w.,'])(\d{{1,19}})\s+(\d{{1,19}})\s+({_TYPES})(?!\S)(.*)", re.I)
+_ROW = re.compile(rf"{ROW_START}(.*)", re.I)
 _FIGURE = re.compile(r"-?(?:\d{1,20}(?:\.\d+)?(?:e[-+]?\d\d?)?|inf|nan)|n/a", re.I)
 _REDOPS = ("sum", "prod", "max", "min", "avg", "mulsum", "none")
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\s*$")
@@ -26,7 +26,7 @@ _DEVICE = re.compile(
 _DEBUG = re.compile(
     r":\d+:\d+ (?:\[-?\d+\] )?(?:\S.{0,200}? )?NCCL (?:INFO|WARN|ATTN|TRACE|CALL) ?(.*)"
 )
-_VERSION = re.compile(r"[NR]CCL version (\d+\.\d+\.\d+).*")
+_VERSION = re.compile(r"[NR]CCL version (?:: )?(\d+\.\d+\.\d+).*")
 _LIBRARY = re.compile(r"nccl-library=(\d{1,9})")
 _NAME = re.compile(r"Collective test starting:\s+(\S+)")
 _START = re.compile(r"nThreads?\s+\d+\s+nGpus\s+\d+")
@@ -150,11 +150,12 @@ class _Stream:
 
 
 def read(file: File) -> Reading | None:
-    return tabulate(runs, file) if (runs := _runs(file.text)) else None
+    text = console.plain(file.text).replace("|", " ").replace("\\#", "#")
+    runs = [run for column in side_by_side(text) for run in _runs(column)]
+    return replace(tabulate(runs, file), has_log=log_lines.is_in_log(text)) if runs else None
 
 
 def _runs(text: str) -> list[Run]:
-    text = console.plain(text).replace("|", " ").replace("\\#", "#")
     pieces = list(console.pieces(text))
     hosts = console.hosts(piece for _, piece in pieces)
     if len({process for process, _ in pieces}) == len(pieces):  # Line numbers, as from grep -n.
@@ -163,7 +164,7 @@ def _runs(text: str) -> list[Run]:
     drafts: list[_Draft] = []
     streams: dict[int | None, _Stream] = {}
     for process, line in pieces:
-        message = ""
+        message, whole = "", line
         if "NCCL " in line and (match := _DEBUG.search(line)):
             line, message = _without_host(line[: match.start()], hosts), match[1]
         if version := _VERSION.search(line):
@@ -177,9 +178,12 @@ def _runs(text: str) -> list[Run]:
             hint = collective_named(program[1])  # A command line, for the next run.
         if drafts:
             _overhear(drafts[-1].run, line, message, version or _VERSION.match(message))
+            if "NCCL INFO" not in whole and log_lines.may_speak(whole):
+                _note_errors(drafts[-1].run, whole, hosts)
     for stream in streams.values():
         stream.finish()
-    return [_finished(draft) for draft in drafts if draft.rows or draft.seen != {"verdict"}]
+    runs = [_finished(draft) for draft in drafts if draft.rows or draft.seen != {"verdict"}]
+    return [part for run in runs for part in separated(run)]
 
 
 def _overhear(run: Run, line: str, message: str, version: re.Match[str] | None) -> None:
@@ -191,6 +195,14 @@ def _overhear(run: Run, line: str, message: str, version: re.Match[str] | None) 
         run.hint = collective_named(name) or run.hint
     if not run.failure and (failure := _FAILURE.search(line)):
         run.failure = failure[1] or failure[2]
+
+
+def _note_errors(run: Run, line: str, hosts: set[str]) -> None:
+    for said in log_lines.said(line, hosts):
+        if said.level == log_lines.FAILED and said.host:
+            run.failed_on[said.host] = None
+        if count := run.errors.counter(said.level, said.host, said.text):
+            count()
 
 
 def _without_host(text: str, hosts: set[str]) -> str:

@@ -6,6 +6,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
+from overlapse.benchmarks.log_failures import Failures, on
 from overlapse.benchmarks.rows import AMBIGUOUS, NO_TIME, UNKNOWN, File, Reading, flaws, problems
 from overlapse.core.collectives import (
     COLLECTIVES,
@@ -59,6 +60,8 @@ class Run:
     passed: bool | None = None  # None without the closing lines.
     average: float | None = None
     failure: str | None = None
+    failed_on: dict[str, None] = field(default_factory=dict)  # Hosts, in order.
+    errors: Failures = field(default_factory=Failures)
     interleaved: int = 0  # The number of runs whose lines were mixed, this one included.
 
 
@@ -66,9 +69,7 @@ def tabulate(runs: list[Run], file: File) -> Reading:
     reading, empty = Reading(), []
     for number, run in enumerate(runs, 1):
         if not run.timings:
-            ended = "printed no row" if run.passed is not None else "stops before its first row"
-            cause = f"failed before its first row ({run.failure})" if run.failure else ended
-            empty.append(f"run {number}{f' ({run.name})' if run.name else ''} {cause}")
+            empty.append(_why_empty(run, number))
             continue
         fitting = [run.name] if run.name else _candidates(run)
         fitting = _narrowed(fitting, run, file, reading.notes)
@@ -77,6 +78,16 @@ def tabulate(runs: list[Run], file: File) -> Reading:
         more = [f"and {len(empty) - 10:,} more"] * (len(empty) > 10)
         raise NoResultError("; ".join(empty[:10] + more))
     return Reading(reading.rows, reading.notes + empty)
+
+
+def _why_empty(run: Run, number: int) -> str:
+    ended = "printed no row" if run.passed is not None else "stops before its first row"
+    what = f"failed before its first row ({run.failure})" if run.failure else ended
+    where = f"{on(run.failed_on).lstrip()}, " if run.failed_on else ""
+    text = f"{where}run {number}{f' ({run.name})' if run.name else ''} {what}"
+    if causes := run.errors.causes({}) if run.errors.shown() else []:
+        return f"{text}.\n" + "\n".join(cause.paragraph(quoted=True) for cause in causes)
+    return text
 
 
 def _share(run: Run) -> int | None:

@@ -14,8 +14,10 @@ import numpy as np
 import pandas as pd
 
 from overlapse.benchmarks import (
+    aiconfigurator,
     folders,
     large_files,
+    log_lines,
     nccl_tests,
     nccl_tests_json,
     own_tables,
@@ -35,6 +37,7 @@ READERS: list[Reader] = [
     rccl_tests.read,
     nccl_tests_json.read,
     sampling_tables.read,
+    aiconfigurator.read,
     own_tables.read,
     nccl_tests.read,
 ]
@@ -48,12 +51,23 @@ _HEAD = 2**16  # Characters of a large file in which the readers look for their 
 _BANDWIDTH = re.compile(r'bus(?:bw\s+(?:error|#wrong)|Bw"|_bw"| bandwidth\s+:)')
 _MOST_CAUSES = 10
 _ONLY_A_LOG = "it is an NCCL_DEBUG log, which has no timings; read_nccl_log reads it"
+# Other programs' output, which is named and not read.
+_FOREIGN = {
+    "the output of MSCCL++'s mscclpp-test": r"Initializing MSCCL\+\+|#\s+size\s+count\s+time\s",
+    "the output of an OSU micro-benchmark": r"(?m)^# OSU .* Test",
+    "the output of DeepSpeed's communication benchmarks": r"Size \(Bytes\)\s+Description\s+Dur",
+    "the output of PARAM's communication benchmark": r"COMMS-RES",
+    "the output of nvbandwidth": r"nvbandwidth Version",
+    "the output of perftest, such as ib_write_bw": r"#bytes\s+#iterations",
+    "aiconfigurator's table of an all-reduce that is not NCCL's": r"allreduce_dtype\W+num_gpus",
+}
 
 
 class Found(NamedTuple):
     table: pd.DataFrame | None
     notes: list[str]
     logs: list[Path]  # NCCL_DEBUG logs with no benchmark in them.
+    with_logs: Sequence[Path] = ()  # Benchmarks with NCCL's lines or errors among theirs.
 
 
 def read_benchmarks(paths: Paths, *, collective: str | None = None) -> pd.DataFrame:
@@ -105,7 +119,8 @@ def survey(paths: Paths, collective: str | None = None, first: Sequence[Reader] 
         notes += [f"{path}: {note}" for note in dict.fromkeys(own)]
         if reading.rows or reading.table is not None:
             readings[path] = reading
-    return Found(_table(readings, notes) if readings else None, notes, logs)
+    with_logs = [path for path, reading in readings.items() if reading.has_log]
+    return Found(_table(readings, notes) if readings else None, notes, logs, with_logs)
 
 
 def _strange_types(reading: Reading) -> list[str]:
@@ -138,12 +153,13 @@ def _read(path: Path, collective: str | None, readers: Sequence[Reader]) -> Read
         for reader in readers:
             if reading := reader(File(path, text, collective)):
                 return reading
-    except NoResultError:
-        raise
+    except NoResultError as error:
+        more = "\n`overlapse read --log` shows the rest of its log." * ("NCCL INFO " in text)
+        raise NoResultError(_foreign(text) or f"{error}{more}") from None
     except OverlapseError as error:
         named = str(error).startswith(str(path))
         raise OverlapseError(str(error) if named else f"{path}: {error}") from None
-    if large_files.LOG_LINE.search(text):
+    if log_lines.is_in_log(text):
         return None
     raise NoResultError(_what_it_is(text))
 
@@ -160,16 +176,28 @@ def _is_only_a_log(path: Path, collective: str | None, readers: Sequence[Reader]
     for block in chain([start], blocks):
         if " minBytes " in block or _BANDWIDTH.search(block):
             return False
-        is_log = is_log or bool(large_files.LOG_LINE.search(block))
+        is_log = is_log or log_lines.is_in_log(block)
     if not is_log:
         raise NoResultError(_what_it_is(start))
     return True
 
 
+def _foreign(text: str) -> str | None:
+    name = next((name for name, sign in _FOREIGN.items() if re.search(sign, text[:_HEAD])), None)
+    return name and (
+        f"it is {name}, which is not read. Save its figures as a CSV with the columns "
+        "collective, ranks, size_bytes and time_us"
+    )
+
+
 def _what_it_is(text: str) -> str:
+    if foreign := _foreign(text):
+        return foreign
     first = text.strip().partition("\n")[0].strip()
     if not first:
         return "it is empty"
+    if first.startswith("version https://git-lfs"):
+        return "it is only a pointer to a file in Git LFS; fetch that with `git lfs pull`"
     if re.search(r"bytes\s+N\s+type", text):
         return "it is from nccl-tests 1.0, and only 2.0 and later are read"
     if first.startswith("<"):

@@ -33,6 +33,7 @@ class Reading:
     rows: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     table: pd.DataFrame | None = None  # In place of `rows`, for a format that can have millions.
+    has_log: bool = False  # Whether the file also has lines that `read_nccl_log` takes.
 
 
 Reader = Callable[[File], Reading | None]  # None if the file is not of its format.

@@ -11,7 +11,9 @@ from overlapse.plugin.settings import ALGORITHMS, PROTOCOLS
 _CHOICE = re.compile(
     r"(\w+): (\d+) Bytes -> Algo (\w+) proto (\w+) channel\{Lo\.\.Hi\}=\{(\d+)\.\.(\d+)\}"
 )
-_PLUGIN = re.compile(r"TUNER/Plugin: Using (?:tuner plugin )?(\S+)(?: \(v(\d+)\))?")
+_PLUGIN = re.compile(
+    r"TUNER/Plugin: Using (?!internal tuner)(?:tuner plugin )?(\S+)(?: \(v(\d+)\))?"
+)
 _CHANNELS = re.compile(r"(\d{1,3}) coll channels")
 # Up to 2.23 the line has numbers and no channels, and before that version no collective.
 _OLD_CHOICE = re.compile(r"(?:(\w+): )?(\d{1,18}) Bytes -> Algo (\d) proto (\d) time")
@@ -22,7 +24,11 @@ _CALL = re.compile(
     r"(\w+): opCount \w+ .*count (\d{1,13}) datatype (\d{1,3}) .*comm (\S+) \[nranks=(\d{1,6})\]"
 )
 _CONNECTION = re.compile(
-    r"(?:Channel|Ring|CollNet) [\d/]+ : (\d+)\S*(?: -> (\d+)\S*)?(?: \[\w+\])? via (\w+)/(.*)"
+    r"(?:Channel|Ring|Coll|CollNet) [\d/]+ ?: (\d{1,9})\S*(?: -> (\d{1,9})\S*)?(?: \[(\w+)\])? "
+    r"via (direct shared memory|\w+/.*?)(?: comm 0x.*)?$"  # RCCL adds the communicator.
+)
+_MEMBER = re.compile(
+    r"comm (\S+) rank (\d{1,6}) n[rR]anks (\d{1,6})(?:.* color (-?\d+))?(?:.* commId (\w+))?"
 )
 _NAMES = {name.replace("_", ""): name for name in (*TUNABLE, *ALGORITHMS)}
 
@@ -56,6 +62,30 @@ class Call:
     ranks: int
 
 
+class Link(NamedTuple):
+    """One end's account of a connection between two ranks."""
+
+    transport: str  # Such as P2P/CUMEM or NET/IB/GDRDMA.
+    sender: int
+    receiver: int | None  # None for a switch that reduces.
+    is_receive: bool
+
+    @property
+    def is_network(self) -> bool:
+        return self.transport.startswith("NET/")
+
+    @property
+    def is_gpudirect(self) -> bool:
+        return self.transport.endswith("/GDRDMA")
+
+
+class Member(NamedTuple):
+    communicator: str  # Its address in this process.
+    rank: int
+    ranks: int
+    group: str | None  # What its members have in common: its id, or the colour of its split.
+
+
 def decision(message: str) -> Decision | None:
     """The choice in the text that follows "NCCL INFO", if there is one. Likewise below."""
     if match := _CHOICE.match(message):
@@ -77,18 +107,23 @@ def call(message: str) -> Call | None:
     return match and Call(match[1], int(match[2]), int(match[3]), match[4], int(match[5]))
 
 
-def connection(message: str) -> tuple[str, str, str | None] | None:
-    """The transport, such as P2P/CUMEM or NET/IB/GDRDMA, and the ranks that it joins."""
-    if (match := _CONNECTION.match(message)) is None:
+def member(message: str) -> Member | None:
+    match = _MEMBER.search(message)
+    return match and Member(match[1], int(match[2]), int(match[3]), match[5] or match[4])
+
+
+def connection(message: str) -> Link | None:
+    if (match := _CONNECTION.match(message.rstrip())) is None:
         return None
-    kind, *details = match[4].strip().split("/")
-    direct = ["GDRDMA"] if any(detail.startswith("GDRDMA") for detail in details) else []
-    return "/".join([match[3], kind, *direct]), match[1], match[2]
+    parts = match[4].replace("direct shared memory", "SHM").split("/")  # Its name up to 2.12.
+    direct = ["GDRDMA"] if any(part.startswith("GDRDMA") for part in parts[2:]) else []
+    receiver = int(match[2]) if match[2] else None
+    return Link("/".join(parts[:2] + direct), int(match[1]), receiver, match[3] == "receive")
 
 
 def transports(text: str) -> list[str]:
     messages = (line.partition("NCCL INFO ")[2] for line in text.splitlines())
-    return sorted({link[0] for message in messages if (link := connection(message))})
+    return sorted({link.transport for message in messages if (link := connection(message))})
 
 
 def choices(text: str) -> list[Choice]:

@@ -1,0 +1,104 @@
+"""Finding NCCL's messages in a job's output, and the errors that PyTorch and launchers print."""
+
+import re
+import signal
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+from overlapse.benchmarks import console
+
+OF_NCCL = ("INFO", "WARN", "ATTN")
+FAILED = "FAILED"  # A call of NCCL's returned this error.
+REPEATED = "REPEATED"  # NCCL's last warning, as PyTorch or nccl-tests repeats it after that.
+ENDED = "ENDED"  # A rank ended for another reason.
+VERSION = re.compile(r"([NR]CCL)\s+version\s+(?::\s+)?(\d+\.\d+\.\d+)")
+
+_NCCL_ERROR = r"(nccl(?:\w{1,20}Error|InvalidUsage|InvalidArgument)): "
+_FAILED_TEST = r"Test (NCCL|CUDA) failure \S+ '(.*)'"
+_RAISED = r"\[rank(\d{1,7})\]: ?((?:\w+\.)*\w*(?:Error|Exception): .*)"
+_LOG_LINE = re.compile(
+    rf"NCCL (?:INFO|WARN|ATTN|error in:) |RCCL version |{_NCCL_ERROR}|{_RAISED}|{_FAILED_TEST}"
+)
+
+_LEVEL = re.compile(r"NCCL\s+(INFO|WARN|ATTN)\s+")
+_WRITER = re.compile(r"([\w.-]{1,64}|<[\w -]{1,62}>):(\d+):(\d+)\s")  # People hide hosts' names.
+_RAY_SUFFIX = re.compile(r" ?\[repeated \d+x across cluster\].*")
+_RANK = re.compile(r"\[rank(\d{1,7})\]")
+_LAST_ERROR = re.compile(r"\r?\n[^\n]{0,200}?Last error: *\r?\n(?: *\d+: )?(?:\[\w+\]: ?)*")
+_TORCH_FAILURE = re.compile(rf"{_NCCL_ERROR}(?:.*Last error: (?!Exception raised)(.*))?")
+_OLD_TORCH_FAILURE = re.compile(r"NCCL error(?: in: \S+,|:) ([a-z][a-z ]+[a-z])")
+_TEST_FAILURE = re.compile(rf"(?:([\w.-]{{1,64}}): )?{_FAILED_TEST}")
+_EXCEPTION = re.compile(_RAISED)
+# Exceptions that only pass on the news of NCCL's failure or of a time-out.
+_PASSED_ON = re.compile(r"NCCL|[Tt]imed out|[Tt]imeout|Connection (?:closed|reset)|DistBackend")
+_KILLED = re.compile(r"failed \(exitcode: -(4|7|8|9|11)\) local_rank: (\d+) ")
+
+
+class Said(NamedTuple):
+    level: str
+    text: str
+    host: str = ""  # Or "rank 3", in a line of PyTorch's.
+    pid: str = ""
+    thread: str = ""
+
+
+def is_in_log(text: str) -> bool:
+    """Whether the text has a line of NCCL's, or an error of a job's rank."""
+    return may_speak(text) and _LOG_LINE.search(text) is not None
+
+
+def may_show_a_hang(text: str) -> bool:
+    """Whether it has a time-out of PyTorch's, or NCCL's status report."""
+    return any(word in text for word in ("atchdog", "Timed out waiting", "Communicators..."))
+
+
+def may_speak(text: str) -> bool:
+    """A quick test, which every line that `said` or `console.hosts` uses passes."""
+    return "CCL" in text or any(
+        word in text for word in ("Pid", "nccl", "Error: ", "Exception: ", " failure ", "exitcode")
+    )
+
+
+def joined(text: str) -> str:
+    """The text with PyTorch's three lines about a failed call as one."""
+    return _LAST_ERROR.sub(" Last error: ", text) if "Last error:" in text else text
+
+
+def said(line: str, hosts: Container[str]) -> Iterator[Said]:
+    """Processes that share an output may write several messages on a line, after anything else."""
+    before, *rest = _LEVEL.split(_RAY_SUFFIX.sub("", line) if "[repeated" in line else line)
+    if not rest:
+        yield from _error(line)
+        return
+    writer = _writer(before, hosts)[1]
+    for number, (level, text) in enumerate(zip(rest[::2], rest[1::2], strict=True), 1):
+        end, following = _writer(text, hosts) if 2 * number < len(rest) else (len(text), ())
+        yield Said(level, " ".join(text[:end].split()), *writer)
+        writer = following
+
+
+def _writer(text: str, hosts: Container[str]) -> tuple[int, tuple[str, ...]]:
+    """Where the last host:pid:thread starts, and its parts. A time of day may come before it."""
+    if not (found := [*_WRITER.finditer(text)]):
+        return len(text), ()
+    last = found[-1]
+    host = console.host_at_end(last[1], hosts) or last[1]
+    return last.end(1) - len(host), (host, last[2], last[3])
+
+
+def _error(line: str) -> Iterator[Said]:
+    rank = f"rank {match[1]}" if (match := _RANK.search(line)) else ""
+    if match := _TEST_FAILURE.search(line):
+        error, _, last = match[3].partition(" / ")
+        yield Said(FAILED, error.partition(" (run with")[0], match[1] or "")
+        last = f"CUDA failure '{error}'" if match[2] == "CUDA" else last
+        yield Said(REPEATED, last.strip(), match[1] or "")
+    elif match := _TORCH_FAILURE.search(line):
+        yield Said(FAILED, match[1], rank)
+        yield Said(REPEATED, (match[2] or "").strip(), rank)
+    elif match := _OLD_TORCH_FAILURE.search(line):
+        yield Said(FAILED, match[1], rank)
+    elif (match := _EXCEPTION.search(line)) and not _PASSED_ON.search(match[2]):
+        yield Said(ENDED, match[2].strip(), f"rank {match[1]}")
+    elif match := _KILLED.search(line):
+        yield Said(ENDED, f"{signal.Signals(int(match[1])).name}.", f"local rank {match[2]}")
