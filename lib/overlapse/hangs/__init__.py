@@ -1,0 +1,1 @@
+"""`hang` and `watch`: which ranks a hung job waits for, and why."""

@@ -1,0 +1,389 @@
+"""Following the waits of a hung job to the ranks where they end."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from overlapse.hangs import wording
+from overlapse.hangs.evidence import ROOTED, Frame, Job, Rank
+from overlapse.hangs.majority import Majority
+from overlapse.hangs.waits import Meeting, Waits, variants
+from overlapse.hangs.wording import call_named, named, verb
+
+Kind = Literal[
+    "dead",
+    "stopped",
+    "mismatch",  # The same call of a group differs between its members.
+    "order",  # Ranks wait for each other in a circle.
+    "exited",
+    "silent",
+    "absent",  # Alive, in no call, and awaited.
+    "device",  # It made the call, and its GPU does not run or finish it.
+    "unheard",  # Awaited, and nothing is known of it.
+    "network",  # Everyone has arrived, and nobody finishes.
+]
+_Node = int | Meeting
+# Where a rank can wait for others without an entry in the flight recorder.
+_UNRECORDED = ("distributed_c10d.py", "rendezvous.py")
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    ranks: tuple[int, ...]  # None for the network.
+    certain: bool
+    what: str  # Words that follow the ranks' names, in the singular and plural alike.
+    meeting: Meeting | None = None
+    doubt: str = ""
+
+
+class Verdict(NamedTuple):
+    verdict: Literal["culprit", "suspect", "waiting", "unknown"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    waits: Waits
+    faults: list[Fault]  # The gravest first.
+
+    @property
+    def job(self) -> Job:
+        return self.waits.job
+
+    @property
+    def hung(self) -> bool:
+        """Whether some rank waits, or is at fault."""
+        timed_out = any(rank.timed_out for rank in self.job.ranks.values())
+        return bool(self.faults or self.waits.meetings or self.job.remarks or timed_out)
+
+    @property
+    def culprits(self) -> list[int]:
+        return self._judged("culprit")
+
+    @property
+    def suspects(self) -> list[int]:
+        return self._judged("suspect")
+
+    @property
+    def waiting(self) -> list[int]:
+        return self._judged("waiting")
+
+    @cached_property
+    def verdicts(self) -> dict[int, Verdict]:
+        """For every rank of the job."""
+        blamed = {
+            rank: Verdict(
+                "culprit" if fault.certain else "suspect",
+                fault.what + (f", but {fault.doubt}" if fault.doubt else ""),
+            )
+            for fault in reversed(self.faults)
+            for rank in fault.ranks
+        }
+        return {rank: blamed.get(rank) or self._unblamed(rank) for rank in range(self.job.size)}
+
+    def _judged(self, verdict: str) -> list[int]:
+        return [rank for rank, found in self.verdicts.items() if found.verdict == verdict]
+
+    @cached_property
+    def _reasons(self) -> dict[Meeting, str]:
+        return {
+            meeting: f"waits{f' for {named(whom)}' if (whom := self.awaited(meeting)) else ''} "
+            f"in {call_named(self.job, meeting.call)}"
+            for meeting in self.waits.meetings
+        }
+
+    def awaited(self, meeting: Meeting) -> list[int]:
+        here = [rank for fault in self.faults if fault.meeting is meeting for rank in fault.ranks]
+        return sorted({*meeting.awaited, *(rank for rank in here if rank in meeting.calls)})
+
+    def place(self, rank: int) -> Meeting | None:
+        """The call that a rank waits in. Of several, the first that lacks a member."""
+        blocking = self.waits.blocking(rank)
+        return next((m for m in blocking if m.awaited), next(iter(blocking), None))
+
+    def _unblamed(self, number: int) -> Verdict:
+        rank = self.job.ranks.get(number, Rank())
+        if meeting := self.place(number):
+            return Verdict("waiting", self._reasons[meeting])
+        if rank.timed_out:
+            return Verdict("waiting", "timed out in a call that its log does not name")
+        if self.hung and _in_torch_distributed(rank.stack):
+            return Verdict("waiting", f"waits in {rank.stack[0].function}, which leaves no entry")
+        if rank.condition or rank.dumped:
+            return Verdict("unknown", rank.detail or "is in no collective")
+        return Verdict("unknown", "left no dump, and nothing shows where it is")
+
+
+def blame(job: Job) -> Diagnosis:
+    """Nothing is changed in `job`."""
+    waits = Waits(job)
+    faults = _Inquiry(waits).faults()
+    return Diagnosis(waits, sorted(faults, key=lambda fault: not fault.certain))
+
+
+class _Inquiry:
+    def __init__(self, waits: Waits) -> None:
+        self._waits, self._job = waits, waits.job
+        self._found: list[Fault] = []
+        self._blamed: set[int] = set()
+
+    @cached_property
+    def _majority(self) -> Majority:
+        return Majority(self._waits)
+
+    def faults(self) -> list[Fault]:
+        """Each step leaves alone the ranks that an earlier one has blamed."""
+        for step in (
+            *(self._ended, self._mismatches, self._absences, self._stalls),
+            *(self._circles, self._unheard, self._bystanders),
+        ):
+            for fault in step():
+                if not fault.ranks or not self._blamed.issuperset(fault.ranks):
+                    self._found.append(fault)
+                    self._blamed.update(fault.ranks)
+        return self._found
+
+    def _call(self, meeting: Meeting) -> str:
+        return call_named(self._job, meeting.call)
+
+    @cached_property
+    def _missed(self) -> dict[int, Meeting]:
+        """The call that each rank is absent from: the surest, with the most ranks inside."""
+        missed = [(rank, meeting) for meeting in self._waits.meetings for rank in meeting.absent]
+        missed.sort(key=lambda pair: (pair[0] not in pair[1].doubts, len(pair[1].inside)))
+        return dict(missed)
+
+    def _ended(self) -> Iterator[Fault]:
+        alike: dict[tuple[Kind, str, Meeting | None], list[int]] = defaultdict(list)
+        for number, rank in self._job.ranks.items():
+            if rank.condition == "dead" or rank.condition == "stopped":
+                what = rank.detail or ("died" if rank.condition == "dead" else "was stopped")
+                alike[rank.condition, what, self._missed.get(number)].append(number)
+        for (kind, what, meeting), ranks in alike.items():
+            yield Fault(kind, tuple(ranks), True, what, meeting)
+
+    def _mismatches(self) -> Iterator[Fault]:
+        for meeting in self._waits.meetings:
+            if len(sides := variants(meeting.calls)) == 1:
+                continue
+            if meeting.call.batch is None:
+                odd, certain = self._majority.odd_in(meeting)
+            elif len(meeting.inside) == 2:
+                odd, certain = sorted(meeting.calls), False
+            else:
+                continue
+            tied = len(odd) == len(meeting.calls)
+            made = [(side, _described(meeting, side[0])) for side in sides]
+            usual = [f"{named(side)} called {call}" for side, call in made if side[0] not in odd]
+            where = wording.group_named(self._job, meeting.call.group)
+            if meeting.call.batch is None:
+                where = f"call number {meeting.call.number} of {where}"
+            if tied:
+                told = wording.listed([f"{named(side)} called {call}" for side, call in made[:4]])
+                doubt = "no majority shows which is right"
+                what = f"disagreed on {where}: {told}"
+                yield Fault("mismatch", tuple(odd), False, what, meeting, doubt)
+                continue
+            doubt = "" if certain else "the members that are not on record could turn the vote"
+            for side, call in made:
+                if side[0] in odd:
+                    what = f"called {call} as {where}, where {usual[0]}"
+                    yield Fault("mismatch", tuple(sorted(side)), certain, what, meeting, doubt)
+
+    def _is_idle(self, number: int) -> bool:
+        rank = self._job.ranks[number]
+        return not (self._waits.of[number] or rank.timed_out or _in_torch_distributed(rank.stack))
+
+    def _absences(self) -> Iterator[Fault]:
+        alike: dict[tuple[Kind, Meeting, str, str], list[int]] = defaultdict(list)
+        for number, meeting in self._missed.items():
+            rank = self._job.ranks[number]
+            if number in self._blamed:
+                continue
+            if rank.condition == "silent":
+                doubt = "" if rank.stack else "only its connection to the watch may be at fault"
+                alike["silent", meeting, rank.detail or "did not answer", doubt].append(number)
+            elif rank.condition == "exited":
+                alike["exited", meeting, rank.detail or "exited", ""].append(number)
+            elif self._is_idle(number):
+                alike["absent", meeting, rank.detail, self._doubt(number, meeting)].append(number)
+        for (kind, meeting, detail, doubt), ranks in alike.items():
+            what = f"never arrived at {self._call(meeting)}" + (f", and {detail}" if detail else "")
+            yield Fault(kind, tuple(sorted(ranks)), not doubt, what, meeting, doubt)
+
+    def _doubt(self, number: int, meeting: Meeting) -> str:
+        rank = self._job.ranks[number]
+        if doubt := meeting.doubts.get(number):
+            return doubt
+        if rank.condition:  # The watch has seen what the process does.
+            return ""
+        if rank.hides_transfers:
+            return "gloo's dumps would not show a wait in a send or receive"
+        if all(meeting.calls[other].presumed for other in meeting.stuck):
+            return "the others' dumps may just be newer, since gloo marks no call as timed out"
+        return rank.doubt
+
+    def _stalls(self) -> Iterator[Fault]:
+        """Calls that lack no member."""
+        for meeting in self._waits.meetings:
+            lacking = meeting.absent or meeting.unheard or len(variants(meeting.calls)) > 1
+            if lacking or not meeting.members_known or self._blamed.intersection(meeting.done):
+                continue
+            stuck = sorted(meeting.inside + meeting.queued)
+            if self._lags(meeting, stuck):
+                yield self._lagging(meeting, stuck)
+            elif not meeting.queued and not self._blamed.intersection(stuck):
+                yield self._all_inside(meeting)
+
+    def _lags(self, meeting: Meeting, stuck: list[int]) -> bool:
+        """A root's sends can finish long before the others receive them."""
+        early = meeting.call.operation in (*ROOTED, "all_to_all") or meeting.call.batch is not None
+        return len(stuck) <= len(meeting.done) and not (early and meeting.queued)
+
+    def _lagging(self, meeting: Meeting, stuck: list[int]) -> Fault:
+        what = f"never finished {self._call(meeting)}, which {named(meeting.done)} finished"
+        call, done = meeting.call, meeting.done
+        sure = len(stuck) == 1 and not call.group.gloo and call.batch is None
+        sure &= call.operation not in ROOTED and all(self._waits.of[rank] for rank in done)
+        doubt = "" if sure else "a link that failed in the middle of the call would look the same"
+        return Fault("device", tuple(stuck), sure, what, meeting, doubt)
+
+    def _all_inside(self, meeting: Meeting) -> Fault:
+        inside, call = meeting.inside, meeting.call
+        late = [rank for rank, own in meeting.calls.items() if not own.started and not own.finished]
+        if late and len(late) < len(meeting.stuck) and not call.group.gloo:
+            what = f"enqueued {self._call(meeting)}, which never started on the GPU"
+            return Fault("device", tuple(sorted(late)), True, what, meeting)
+        counts = {rank: self._waits.enqueued(rank, call.group) or 0 for rank in inside}
+        most = max(counts.values())
+        short = [rank for rank, count in counts.items() if 0 < count < most]
+        if short and 2 * len(short) <= len(inside) and not call.group.gloo and call.batch is None:
+            what = (
+                f"made no call after number {max(counts[rank] for rank in short)}, while the "
+                f"others in {self._call(meeting)} went on to enqueue number {most}"
+            )
+            doubt = "a fault of the network would also leave the call unfinished"
+            return Fault("device", tuple(sorted(short)), False, what, meeting, doubt)
+        what = f"All members have arrived at {self._call(meeting)}, and it does not finish"
+        return Fault("network", (), False, what, meeting)
+
+    def _circles(self) -> Iterator[Fault]:
+        waits = self._waits
+        causes = [fault.meeting for fault in self._found if fault.meeting]
+        explained = _reach([*self._blamed, *causes], _reversed(waits.of))
+        blocking = {rank: waits.blocking(rank) for rank in waits.of if rank not in explained}
+        backwards = _reversed(blocking)
+
+        def forwards(node: _Node) -> Iterable[_Node]:
+            return blocking.get(node, ()) if isinstance(node, int) else node.awaited
+
+        for start in blocking:
+            while start not in explained:
+                ahead, behind = _reach([start], forwards), _reach([start], backwards)
+                beyond = [n for n in ahead if isinstance(n, int) and n not in behind]
+                if not beyond and len(circle := [n for n in ahead if isinstance(n, int)]) > 1:
+                    yield from self._circle(sorted(circle))
+                if beyond and beyond[-1] not in explained:
+                    start = beyond[-1]
+                else:
+                    explained |= behind
+
+    def _circle(self, circle: list[int]) -> Iterator[Fault]:
+        odd = self._majority.out_of_order(circle)
+        alike: dict[tuple[Meeting, Meeting], list[int]] = defaultdict(list)
+        wanted = {r: m for s in circle for m in self._waits.blocking(s) for r in m.awaited}
+        for rank in odd or circle:
+            own = next(m for m in self._waits.blocking(rank) if m.awaited)
+            alike[own, wanted[rank]].append(rank)
+        for (own, awaited), ranks in alike.items():
+            what = (
+                f"entered {self._call(own)} while {named(awaited.inside)} "
+                f"{verb(awaited.inside, 'waits', 'wait')} in {self._call(awaited)}"
+            )
+            doubt = "" if odd else "no majority shows which order is right"
+            yield Fault("order", tuple(ranks), bool(odd), what, awaited, doubt)
+
+    def _unheard(self) -> Iterator[Fault]:
+        """Too many to tell apart are no suspects."""
+        waits, job = self._waits, self._job
+        silent = [rank for rank in range(job.size) if not waits.is_heard(rank)]
+        for meeting in sorted(waits.meetings, key=lambda meeting: -len(meeting.inside)):
+            if meeting.absent or meeting.queued or self._blamed.intersection(meeting.calls):
+                continue
+            ranks = meeting.unheard if meeting.members_known else silent
+            ranks = [rank for rank in ranks if rank not in self._blamed]
+            if ranks and len(silent) <= job.size - len(silent) and meeting.inside:
+                dumps = any(rank.dumped for rank in job.ranks.values())
+                what = "left no dump" if dumps else "reported nothing"
+                what += f", while {named(meeting.inside)} waited in {self._call(meeting)}"
+                yield Fault("unheard", tuple(ranks), False, what, meeting)
+        if not waits.meetings and len(silent) <= job.size - len(silent):
+            timed_out = [number for number, rank in job.ranks.items() if rank.timed_out]
+            if timed_out and silent and not self._found:
+                what = f"reported nothing, while {named(timed_out)} timed out"
+                yield Fault("unheard", tuple(silent), False, what)
+
+    def _bystanders(self) -> Iterator[Fault]:
+        """Ranks in no recorded call, for which no recorded call is known to wait."""
+        waits, ranks = self._waits, self._job.ranks
+        free = [n for n in ranks if not waits.of[n] and n not in self._blamed and waits.is_heard(n)]
+        idle = [n for n in free if self._is_idle(n) and ranks[n].condition != "exited"]
+        unsure = [m for m in waits.meetings if not m.members_known and not m.awaited]
+        if (unsure or any(rank.timed_out for rank in ranks.values())) and not self._found and idle:
+            what = "made no call while others wait"
+            doubt = "the members of the group that they wait in are not on record"
+            yield Fault("absent", tuple(idle), False, what, next(iter(unsure), None), doubt)
+        elif waits.meetings and 4 * len(idle) <= len(ranks):
+            waiting = {frozenset(rank.roles.values()) for n, rank in ranks.items() if waits.of[n]}
+            alone = [
+                number
+                for number in idle
+                if ranks[number].only_unfinished
+                and frozenset(ranks[number].roles.values()) in waiting
+            ]
+            if alone:
+                what = "stopped outside any collective, while ranks in the same role went on"
+                yield Fault("absent", tuple(alone), False, what, None, "nobody waits there yet")
+        if not self._found:
+            for number, meeting in self._missed.items():
+                if number in free:
+                    what = f"never arrived at {self._call(meeting)}"
+                    doubt = "it waits in a call that leaves no entry"
+                    yield Fault("absent", (number,), False, what, meeting, doubt)
+
+
+def _described(meeting: Meeting, rank: int) -> str:
+    call = meeting.calls[rank]
+    return wording.operation(call) + wording.contents(call)
+
+
+def _in_torch_distributed(stack: list[Frame]) -> bool:
+    return bool(stack) and stack[0].file.endswith(_UNRECORDED)
+
+
+def _reversed(meetings: dict[int, list[Meeting]]) -> Callable[[_Node], Collection[_Node]]:
+    """For a rank, the calls that await it. For a call, the ranks that wait in it."""
+    waiters: dict[_Node, list[_Node]] = defaultdict(list)
+    for rank, own in meetings.items():
+        for meeting in own:
+            waiters[meeting].append(rank)
+    for meeting in [node for node in waiters if isinstance(node, Meeting)]:
+        for rank in meeting.awaited:
+            waiters[rank].append(meeting)
+    return lambda node: waiters.get(node, ())
+
+
+def _reach(
+    starts: Iterable[_Node], following: Callable[[_Node], Iterable[_Node]]
+) -> dict[_Node, None]:
+    """The nodes that can be reached, the nearest first."""
+    found = dict.fromkeys(starts)
+    for node in (queue := list(found)):
+        for other in following(node):
+            if other not in found:
+                found[other] = None
+                queue.append(other)
+    return found
