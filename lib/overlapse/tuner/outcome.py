@@ -18,6 +18,7 @@ BLOCK = {"step": int, "steps": int, "stage": str, "policy": str}
 TIMES = ("step_ms", "total_ms", "own_ms")
 DECISION = {"step": int, "event": str, "text": str}
 VERDICTS = ("adopt", "keep", "revert")
+_LITTLE = 1.03
 _STEADY_MS = 500  # In shorter blocks, the clock that one policy sets carries over to the next.
 
 
@@ -72,9 +73,17 @@ class Outcome:
         if advice and advice[0]["speedup"]["value"] >= 1.01:
             lines["To gain more"] = f"{advice[0]['text']} Tune with --reduce-once."
             lines["Or add"] = ReduceOnce().lines(1)
+        elif self._found_little(adopted) and not policy.variables:
+            lines["Why so little"] = "The step's time may lie elsewhere, such as in its input."
+            lines["Next"] = "overlapse profile -- COMMAND"
         notes = [d["text"] for d in self.events("note") if d["step"] == 0 or " left " in d["text"]]
         lines["Note"] = "\n".join(dict.fromkeys(notes))
         return {label: text for label, text in lines.items() if text}
+
+    def _found_little(self, adopted: dict[str, Any]) -> bool:
+        if adopted:
+            return bool(adopted["speedup"]["value"] < _LITTLE)
+        return [d["event"] for d in self.events(*VERDICTS)[-1:]] == ["keep"]
 
     def _gain(self, adopted: dict[str, Any]) -> str:
         text = f"{Ratio(**adopted['speedup'])}, on fresh steps of this job."

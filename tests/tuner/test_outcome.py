@@ -1,0 +1,38 @@
+"""What `tune` says at the end, from the log of a real job with another last verdict."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from overlapse.core.runs import Run
+from overlapse.tuner.outcome import Outcome
+
+STORED = Path(__file__).parents[1] / "data/stored/2/tuned"
+
+
+def closing_lines(folder, policy, event, speedup):
+    shutil.copytree(STORED, folder)
+    (folder / "policy.conf").write_text(policy)
+    log = folder / "tune/decisions.jsonl"
+    decisions = [json.loads(line) for line in log.read_text().splitlines()]
+    (verdict,) = (decision for decision in decisions if decision["event"] == "adopt")
+    verdict["event"], verdict["speedup"]["value"] = event, speedup
+    log.write_text("".join(json.dumps(decision) + "\n" for decision in decisions))
+    return Outcome(Run(folder)).answer()
+
+
+@pytest.mark.parametrize(
+    ("policy", "event", "speedup", "points"),
+    [
+        ("", "keep", 1.0, True),
+        ("knob,fsdp_keep_units,12", "adopt", 1.01, True),
+        ("knob,fsdp_keep_units,12", "adopt", 1.17, False),
+        ("variable,NCCL_MIN_NCHANNELS,8", "keep", 1.0, False),
+        ("", "search", 1.0, False),
+    ],
+)
+def test_it_points_to_profile_where_a_search_found_little(tmp_path, policy, event, speedup, points):
+    lines = closing_lines(tmp_path / "run", policy, event, speedup)
+    assert ("overlapse profile -- COMMAND" in lines.values()) == points
