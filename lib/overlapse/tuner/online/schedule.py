@@ -21,7 +21,7 @@ from overlapse.tuner.models.model import Model, in_backward, watch_gradients
 from overlapse.tuner.online.memory import Gauge, Headroom
 from overlapse.tuner.search.schedules import Offer, Survey
 
-TESTED_TORCH = ("2.11", "2.12", "2.13")
+TESTED_TORCH = ("2.11", "2.12", "2.13", "2.14")
 _EVERY_KNOB = "PyTorch's schedule"
 
 
