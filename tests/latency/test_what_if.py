@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_regress import fitted, rows, true_us
 
-from overlapse import LatencyModel, OverlapseError
+from overlapse import LatencyModel, OverlapseError, TraceAnalysis
 from overlapse.cli import main
 from overlapse.workloads.workload import Call, Compute, Program, Wait, Workload
 from overlapse.workloads.workload_file import write_workload
@@ -172,3 +173,11 @@ def test_the_command_names_what_to_measure_or_keeps_the_traced_time(saved, tmp_p
     calls = pd.read_csv(io.StringIO(printed.out))
     assert list(calls["time_us"]) == pytest.approx([true_us(16 * MIB, 2, 2), 50], rel=0.01)
     assert "keep their traced time" in printed.err
+
+
+def test_exposed_time_that_does_not_lengthen_the_step_is_explained(model):
+    workload = TraceAnalysis(Path(__file__).parents[1] / "data" / "ddp").workload()
+    step = model.predict_step(workload, nodes=1, gpus_per_node=2)
+    assert step.summary.set_index("part").loc["exposed", "traced_us"] == 0
+    (note,) = [note for note in step.notes if "overlapse trace" in note]
+    assert "12.8 ms a rank (15% of the step)" in note and "10.8 ms of it is waiting" in note

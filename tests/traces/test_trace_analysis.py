@@ -127,7 +127,7 @@ def test_the_csv_writer_agrees_with_pandas():
 
 def test_a_trace_without_collectives_has_empty_tables(tmp_path):
     analysis = TraceAnalysis(write_job(tmp_path / "job", [compute(0, 5)]))
-    assert "no NCCL kernel" in (analysis.save(tmp_path / "out") / "report.html").read_text()
+    assert "no communication" in (analysis.save(tmp_path / "out") / "report.html").read_text()
     assert pd.read_csv(tmp_path / "out/summary.csv").empty
     with pytest.raises(OverlapseError, match="no data for the figure 'cost'"):
         analysis.figure("cost")

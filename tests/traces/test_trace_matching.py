@@ -103,7 +103,9 @@ def test_a_sender_that_runs_ahead_keeps_its_order(tmp_path):
     sends = [call(100 * n, 50 + n, "send") for n in range(4)]
     receives = [call(210 + 100 * n, 60 + 5 * n, "recv") for n in range(4)]
     analysis = TraceAnalysis(write_job(tmp_path, sends, receives))
-    assert analysis.table("collectives")["wait_us"].tolist() == [10, 14, 18, 22]
+    pairs = analysis.table("calls").groupby("call")["time_us"].agg(list)
+    assert pairs.tolist() == [[50, 60], [51, 65], [52, 70], [53, 75]]
+    assert rows(analysis, "time_us", "wait_us") == [(60, 0), (65, 0), (70, 0), (75, 0)]
 
 
 def test_groups_of_different_sizes_stay_apart(tmp_path):
@@ -143,7 +145,7 @@ def test_coalesced_kernels_take_their_calls_from_the_host(tmp_path):
 
     analysis = TraceAnalysis(write_job(tmp_path, events(0), events(1)))
     assert rows(analysis, "collective", "size_bytes", "ranks_seen", "time_us") == [
-        ("send_recv", 400, 2, 40),
+        ("send_recv", 400, 2, 41),
         ("send_recv", 404, 2, 40),
         ("all_reduce", 44, 2, 40),
     ]

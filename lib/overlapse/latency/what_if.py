@@ -13,7 +13,7 @@ from overlapse.core.dtypes import ELEMENT_BYTES
 from overlapse.core.errors import OverlapseError
 from overlapse.latency.curve import Curve
 from overlapse.latency.prediction import BASES, predict
-from overlapse.workloads.workload import Call, Workload, step_us
+from overlapse.workloads.workload import ON_EXPOSED_TIME, Call, Workload, step_us
 from overlapse.workloads.workload_file import check, read_workload
 
 _TIMES = ["traced_us", "time_us", "low_us", "high_us"]
@@ -83,6 +83,7 @@ def predict_step(
             *notes,
             *_bases(table),
             *_unexplained(workload, steps["traced_us"]),
+            *(note for note in workload.notes if note.startswith(ON_EXPOSED_TIME)),
         ],
     )
 

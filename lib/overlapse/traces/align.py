@@ -63,6 +63,11 @@ def pair(ours: Calls, theirs: Calls) -> Pairing:
     return Pairing(partner, offset_us)
 
 
+def nearest(ours: Calls, theirs: Calls) -> Places:
+    """As `Pairing.partner`, by the clocks as they are. The calls may be in any order."""
+    return _Index(ours).partners(theirs)
+
+
 class _Index:
     """Our calls, sorted by signature and then by end."""
 

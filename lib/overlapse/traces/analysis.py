@@ -123,7 +123,7 @@ class TraceAnalysis(Results):
 
         if step not in self._workloads:
             try:
-                self._workloads[step] = workload_of(self._main, step)
+                self._workloads[step] = workload_of(self._steps, step)
             except OverlapseError as error:  # It takes as long to find as a workload does.
                 self._workloads[step] = error
         if isinstance(found := self._workloads[step], OverlapseError):
@@ -207,7 +207,9 @@ class TraceAnalysis(Results):
         }
         if main.overlap and len(main.collectives):
             answers["Cost to compute"] = findings.slowdown(self._slowdown)
-        answers["Waiting"] = findings.straggler(main.ranks)
+        answers["Waiting"] = findings.straggler(
+            main.ranks, main.job.missing_ranks, main.unseen_wait_us
+        )
         if self._benchmarks is not None:
             answers["Against idle"] = findings.idle_speed(self._against_idle)
         return answers

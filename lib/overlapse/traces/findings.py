@@ -6,19 +6,22 @@ from typing import Any
 import pandas as pd
 
 from overlapse.core.collectives import format_size
+from overlapse.traces.job import listing
 from overlapse.traces.overlap import BESIDE_SHARE, FEWEST_RUNS
 
 # A rank is named only if it causes this many times its even share of the waiting, or most of it.
 _STRAGGLER_EXCESS = 2
 _STRAGGLER_SHARE = 0.75
+_NOTABLE_WAIT = 0.02  # Of the time in calls.
+_UNSEEN_WAIT = 0.2  # Of the traced time.
 LIMITS = (
     "A call's time is its shortest over the ranks. It still holds any wait for a free SM.",
-    "The rank with the shortest time is taken to have come last. A broadcast's root or a sender "
-    "can also end early without being late, which overstates that call's bandwidth.",
+    "The rank with the shortest time is taken to have come last. In a one-way call, such as a "
+    "broadcast or a send, the ranks' start times decide.",
     "Profiling slows the host, which can expose communication that is otherwise hidden.",
 )
 KERNEL_LIMITS = (
-    "Hidden and exposed time count whole NCCL kernels, with their waiting.",
+    "Hidden and exposed time count whole calls, with their waiting.",
     f"A kernel is beside a collective if one covers {BESIDE_SHARE:.0%} of it. Kernels are the same "
     "if name, grid and block are, though their inputs may differ.",
 )
@@ -65,7 +68,7 @@ def short_name(kernel: str) -> str:
 def costliest(summary: pd.DataFrame) -> list[str]:
     timed = summary[summary["total_us"] > 0]
     if timed.empty:
-        return ["No call has a time." if len(summary) else "The traces hold no NCCL kernel."]
+        return ["No call has a time." if len(summary) else "The traces hold no communication."]
     sentences = []
     for place, row in enumerate(timed.head(3).itertuples()):
         count, total_us, busbw = timed.iloc[place][["count", "total_us", "mean_busbw_gb_s"]]
@@ -109,17 +112,39 @@ def slowdown(table: pd.DataFrame) -> str:
     return sentence
 
 
-def straggler(ranks: pd.DataFrame) -> str:
+def straggler(ranks: pd.DataFrame, missing: list[int], unseen_wait_us: float) -> str:
+    """`missing` ranks have no trace. The others seem to wait `unseen_wait_us` each for them."""
     caused = ranks["caused_wait_us"]
+    if missing:
+        return _straggler_among_some(ranks, missing, unseen_wait_us)
     if caused.isna().all():
         return "Unknown: no call was timed on two ranks."
-    if not caused.sum() > 0:
+    if not caused.sum() > _NOTABLE_WAIT * ranks["comm_us"].sum():
         return "No rank waits for another."
     label, share = rank_labels(ranks)[int(caused.argmax())], caused.max() / caused.sum()
     amount = f"{share:.0%} of the {duration(caused.sum())} that all ranks together wait"
     if share >= min(_STRAGGLER_SHARE, _STRAGGLER_EXCESS / caused.count()):
         return f"The straggler is {label}: it causes {amount}."
     return f"No rank stands out: {label} causes the most, {amount}."
+
+
+def _straggler_among_some(ranks: pd.DataFrame, missing: list[int], unseen_wait_us: float) -> str:
+    caused = ranks["caused_wait_us"].fillna(0)
+    absent = f"rank{'s' * (len(missing) > 1)} {listing(missing)}"
+    traced_us = ranks["span_us"].fillna(ranks["comm_us"]).mean()
+    if unseen_wait_us > max(caused.sum() / len(ranks), _UNSEEN_WAIT * traced_us):
+        return (
+            f"The late rank is probably one without a trace ({absent}): even in the last traced "
+            f"rank to come, calls took {duration(unseen_wait_us)} longer than like calls need. "
+            "Profile every rank to name it."
+        )
+    if not caused.sum() > 0:
+        return f"Unknown: to name a late rank, profile {absent} too."
+    return (
+        f"Of the {len(ranks)} traced ranks, {rank_labels(ranks)[int(caused.argmax())]} keeps the "
+        f"others waiting most: {caused.max() / caused.sum():.0%} of {duration(caused.sum())}. "
+        f"The late rank may also be one without a trace ({absent})."
+    )
 
 
 def idle_speed(table: pd.DataFrame) -> str:

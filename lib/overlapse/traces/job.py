@@ -50,6 +50,10 @@ class Job:
         return (trace.base_ns - self.origin_ns) / 1000
 
     @property
+    def missing_ranks(self) -> list[int]:
+        return _missing(self.processes, self.world_size)
+
+    @property
     def hardware(self) -> str:
         gpus = dict.fromkeys(trace.gpu for trace in self.traces if trace.gpu)
         count = len(self.processes)
@@ -87,9 +91,7 @@ def _job(traces: list[Trace], world_size: int | None) -> Job:
     else:
         kinds, processes, world_size = _number_ranks(kinds, notes)
     ordered = sorted(processes.values(), key=lambda p: (p.rank is None, p.rank, p.name))
-    present = {process.rank for process in ordered}
-    missing = [rank for rank in range(world_size or 0) if rank not in present]
-    if missing and None not in present:
+    if missing := _missing(ordered, world_size):
         notes.append(
             f"There is no {file_format.title} trace of rank {listing(missing)} of {world_size}."
         )
@@ -125,6 +127,11 @@ def _job(traces: list[Trace], world_size: int | None) -> Job:
         notes=notes,
         origin_ns=origin_ns,
     )
+
+
+def _missing(processes: list[Process], world_size: int | None) -> list[int]:
+    present = {process.rank for process in processes}
+    return [] if None in present else [n for n in range(world_size or 0) if n not in present]
 
 
 def _without_copies(

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from overlapse.traces.overlap import Union
 from overlapse.traces.readers.calls import Places, Times, Trace, codes
+from overlapse.traces.readers.kernel_names import is_nccl
 
 _MATMUL = re.compile(
     r"gemm|nvjet|cutlass|xmma|matmul|_mm(?:_|\b)|Cijk_|flash|fmha|sdpa|attention|attn|"
@@ -49,7 +50,10 @@ class Recording:
         self._end = self._start + kernels["time_us"]
         streams = codes((kind.device, kind.stream) for kind in kinds)[self._kind]
         self._launch = launch_times(kernels["launch_us"] + shift_us, self._start, streams)
-        works = np.array([kind.work for kind in kinds])[self._kind]
+        # A replay can make only NCCL's calls, so it spends the time of any others as compute.
+        works = np.array(
+            ["compute" if k.work == "comm" and not is_nccl(k.name) else k.work for k in kinds]
+        )[self._kind]
         self._comm = works == "comm"
         main = np.bincount(streams, kernels["time_us"] * (works == "compute")).argmax()
         self._main = (streams == main) & ~self._comm

@@ -8,13 +8,17 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from overlapse.traces.align import Calls, pair
+from overlapse.traces.align import Calls, nearest, pair
 from overlapse.traces.job import Job
 from overlapse.traces.readers.calls import CallKind, Places, codes, split
 
-BLOCKING = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "unknown")
+BLOCKING = (
+    *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier", "unknown"),
+    *("moe_notify", "moe_dispatch", "moe_combine"),
+)
 
 _NOTABLE_US = 10  # A smaller offset is within a profiler's own error.
+_STEADY_US = 100  # The ranks of a ring end a large call nearer together than this.
 
 
 class Matches(NamedTuple):
@@ -29,7 +33,7 @@ def match(job: Job) -> Matches:
     transfers = np.array([bool(k.role) for k in job.kinds], bool)[kind]
     numbered = ~transfers & (job.calls["sequence"] >= 0)
     matcher.by_sequence(np.flatnonzero(numbered))
-    groups = codes((k.group, k.members) for k in job.kinds)[kind]
+    groups = codes((k.group, k.members, k.by_name) for k in job.kinds)[kind]
     for lane in split(np.flatnonzero(~transfers & ~numbered), groups):
         matcher.by_timing(lane)
     matcher.compare_clocks()
@@ -38,6 +42,11 @@ def match(job: Job) -> Matches:
         matcher.notes.append(
             "Some calls are matched by their order alone, which their timing does not bear out. "
             "If a rank lost a call, those matches are shifted."
+        )
+    if matcher.guessed_peers:
+        matcher.notes.append(
+            f"{matcher.guessed_peers:,} sends name no peer, and are paired with receives by size "
+            "and timing."
         )
     starts = job.calls["start_us"] + matcher.offsets_us[job.process_of]
     order = np.argsort(starts, kind="stable")
@@ -68,6 +77,7 @@ class _Matcher:
         self.offsets_us = np.zeros(len(job.processes))
         self.notes: list[str] = []
         self.by_order_alone = False
+        self.guessed_peers = 0
         self.calls = Calls(
             codes(map(_signature, job.kinds))[calls["kind"]],
             calls["start_us"],
@@ -87,10 +97,15 @@ class _Matcher:
         keys = pd.factorize(sequence * len(job.kinds) + lane)[0]
         own = pd.Series(keys * len(job.processes) + job.process_of[places])
         if repeats := np.count_nonzero(np.diff(np.sort(own)) == 0):
-            self.notes.append(
-                f"{repeats:,} calls repeat a sequence number of their rank, as when a CUDA graph "
-                "is replayed or files of several runs are mixed. The repeats are matched in order."
-            )
+            # The parts of a coalesced call share a number, and follow one another.
+            ids = pd.Series(job.external_ids[places]).groupby([job.process_of[places], lane])
+            follows = own.groupby([job.process_of[places], lane]).diff() == 0
+            if repeats := repeats - np.count_nonzero(follows & (ids.diff() > 0)):
+                self.notes.append(
+                    f"{repeats:,} calls repeat a sequence number of their rank, as when a CUDA "
+                    "graph is replayed or files of several runs are mixed. The repeats are matched "
+                    "in order."
+                )
             repeat = own.groupby(own).cumcount().to_numpy()
             keys = pd.factorize(keys + repeat * len(places))[0]
         first = np.empty(keys.max() + 1, np.int64)
@@ -133,7 +148,7 @@ class _Matcher:
         return self.calls.at(places).shifted(self.offsets_us[self.job.process_of[places[0]]])
 
     def compare_clocks(self) -> None:
-        """Move a process only if most of its blocking calls miss their partners altogether."""
+        """Move a process whose blocking calls mostly miss their partners, or end steadily apart."""
         timed = np.flatnonzero(self.calls.blocking & np.isfinite(self.calls.end))
         start, end = np.full((2, len(self.ids)), np.nan)
         waiting = list(split(timed, self.job.process_of))
@@ -143,8 +158,11 @@ class _Matcher:
             ids, process = self.ids[own], self.job.process_of[own[0]]
             if (shared := np.isfinite(end[ids])).any():
                 mine, others = self.calls.at(own[shared]), ids[shared]
-                if ((start[others] > mine.end) | (mine.start > end[others])).mean() > 0.5:
-                    self.offsets_us[process] = np.median(end[others] - mine.end)
+                gap_us = np.median(gaps := end[others] - mine.end)
+                scatter_us = np.quantile(abs(gaps - gap_us), 0.75)
+                steady = len(gaps) >= 8 and abs(gap_us) > _STEADY_US + 10 * scatter_us
+                if steady or ((start[others] > mine.end) | (mine.start > end[others])).mean() > 0.5:
+                    self.offsets_us[process] = gap_us
             fresh = self._on_one_clock(own).at(~shared)
             start[ids[~shared]], end[ids[~shared]] = fresh.start, fresh.end
         if moved := np.count_nonzero(abs(self.offsets_us) > _NOTABLE_US):
@@ -189,6 +207,26 @@ class _Matcher:
             longer = longer[: len(shorter)]
             if np.array_equal(self.calls.signature[longer], self.calls.signature[shorter]):
                 self.ids[shorter] = longer
+        lone = np.bincount(self.ids)[self.ids[places]] == 1
+        peerless = np.array([kind.peer is None for kind in job.kinds], bool)[
+            job.calls["kind"][places]
+        ]
+        groups = codes(kind.group for kind in job.kinds)[job.calls["kind"]]
+        for lane in split(places[lone & peerless & np.isfinite(self.calls.end[places])], groups):
+            self._pair_peerless(lane)
+
+    def _pair_peerless(self, lane: Places) -> None:
+        """A receive goes with the like send of another rank that ends nearest to it."""
+        job, sending = self.job, np.array([kind.role == "send" for kind in self.job.kinds])
+        calls = self.calls.at(lane).shifted(self.offsets_us[job.process_of[lane]])
+        free, process = sending[job.calls["kind"][lane]], job.process_of[lane]
+        receiving = np.flatnonzero(~free)
+        for own in split(receiving, process):
+            if len(sends := np.flatnonzero(free & (process != process[own[0]]))):
+                partner = nearest(calls.at(sends), calls.at(own))
+                taken = sends[partner[partner >= 0]]
+                self.ids[lane[own[partner >= 0]]], free[taken] = lane[taken], False
+                self.guessed_peers += len(taken)
 
     def _with_gaps(self, places: Places) -> NDArray[np.bool_]:
         """Marks the transfers of a rank and group whose own count shows that some were lost."""

@@ -24,6 +24,7 @@ FORMATS = (
 )
 PROGRESS = logging.getLogger("overlapse.traces")
 _SNIFFED_BYTES = 2**16
+_XLA = re.compile(rb'"name":\s*"/(?:device:[GT]PU:\d|host:CPU)|"hlo_module"\s*:')
 _OTHERS = {
     rb"\APK\x03\x04": "is a zip archive: unpack it first",
     rb"\A[\s\S]{257}ustar": "is a tar archive: unpack it first",
@@ -47,6 +48,11 @@ def read_trace(path: Path, block_bytes: int = BLOCK_BYTES) -> Trace:
         head = b"".join(seen)[:_SNIFFED_BYTES]
         if not head:
             raise Unreadable("is empty")
+        if _XLA.search(head):
+            raise Unreadable(
+                "is a trace of JAX or TensorFlow (XLA), which overlapse does not read. To see its "
+                "NCCL calls, run the job under overlapse profile --with inspector"
+            )
         for known in FORMATS:
             if known.recognises(head):
                 return known.read(path, itertools.chain(seen, rest))

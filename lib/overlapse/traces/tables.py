@@ -12,6 +12,7 @@ from overlapse.traces.job import Job
 from overlapse.traces.matching import match
 from overlapse.traces.overlap import Overlap
 from overlapse.traces.readers.calls import Times, split
+from overlapse.traces.waiting import waiting
 
 _SUMMARY_KEYS = ["collective", "dtype", "ranks", "size_bytes", "part_bytes"]
 _MOST_MEMBERS = 16
@@ -71,20 +72,10 @@ class Tables:
         self._starts = np.cumsum(self._seen) - self._seen
         self.first = self._order[self._starts]  # Each collective's call of the lowest rank.
 
-        own_us = job.calls["time_us"]
-        self._time_us = self._over_ranks(np.fmin, own_us)
-        self._timed = np.bincount(self._of, np.isfinite(own_us))
-        self.wait_of_call = np.where(
-            self._timed[self._of] > 1, own_us - self._time_us[self._of], np.nan
-        )
-        self._wait_us = np.where(
-            self._timed > 1, np.bincount(self._of, np.nan_to_num(self.wait_of_call)), np.nan
-        )
-        # The rank that came last waited least. This needs no common clock.
-        fastest = self._over_ranks(
-            np.fmax, np.where(self.wait_of_call == 0, job.process_of, np.nan)
-        )
-        self._last = np.where(self._wait_us > 0, fastest, -1).astype(np.int64)
+        self._timed = np.bincount(self._of, np.isfinite(job.calls["time_us"]))
+        self._waiting = waiting(job, self.matches)
+        self._time_us, self._wait_us, self._last = self._waiting[:3]
+        self.wait_of_call = self._waiting.kernel_us
 
     def _over_ranks(self, how: np.ufunc, values: Times) -> Times:
         reduced: Times = how.reduceat(values[self._order], self._starts)
@@ -195,7 +186,7 @@ class Tables:
             sums = pd.Series(values).groupby(owner).sum(min_count=1)
             return np.asarray(sums.reindex(range(count)), float)
 
-        waited_us = total(job.process_of, self.wait_of_call)
+        waited_us = total(job.process_of, self._waiting.own_us)
         caused_us = np.nan_to_num(total(self._last, self._wait_us))
         comm_us = overlap.comm_us if overlap else total(job.process_of, job.calls["time_us"])
         hidden_us = overlap.hidden_us if overlap else unknown
@@ -255,12 +246,21 @@ class Tables:
                     steps[own[inside]] = number[latest[inside]]
         return steps
 
+    @cached_property
+    def unseen_wait_us(self) -> float:
+        """A rank's time in calls that lack a rank's record, beyond twice their kind's shortest."""
+        calls = self.collectives[~self.collectives["complete"]]
+        shortest = calls.groupby(_SUMMARY_KEYS, dropna=False)["time_us"].transform("min")
+        beyond = (calls["time_us"] - 2 * shortest).clip(lower=0) * calls["ranks_seen"]
+        return float(beyond[calls["size_bytes"].notna()].sum()) / len(self.job.processes)
+
     def notes(self) -> list[str]:
         """What is missing or doubtful in these files."""
         table = self.collectives
         ranks, fewest = self._group_sizes
         even = ~self._is("all_to_all", "gather", "scatter")[self.first]
         smallest = self._over_ranks(np.fmin, self._size_of_call)
+        by_name = self.of_kind("by_name", self.first).astype(bool)
         remedy = ". If no rank's file is missing, say so with --all-ranks"
         remedy *= not self.job.format.has_group_sizes
         counts = {
@@ -268,16 +268,19 @@ class Tables:
             "no bandwidth": self._seen < fewest,
             "have no time on some or all ranks": self._timed < self._seen,
             "are of a group whose size the files do not give, so what depends on it is left "
-            f"empty{remedy}": np.isnan(ranks),
+            f"empty{remedy}": np.isnan(ranks) & ~by_name,
             "were recorded by more ranks than their group has, as when files of several jobs are "
             "mixed": self._seen > ranks,
             "have no size. PyTorch records it with record_shapes=True, but not for replays of "
-            "CUDA graphs": np.isnan(smallest) & table["part_bytes"].isna().to_numpy(),
+            "CUDA graphs": np.isnan(smallest) & table["part_bytes"].isna().to_numpy() & ~by_name,
+            "are not NCCL's, and are known only by their kernels' names. They are matched by their "
+            "timing, and have no size or bandwidth": by_name,
             "differ in size between ranks, and show the largest": even
             & (smallest < self._over_ranks(np.fmax, self._size_of_call)),
             "name no process group, and are matched by kind, size and timing": (
                 table["group"] == ""
-            ).to_numpy(),
+            ).to_numpy()
+            & ~by_name,
         }
         found = [
             f"{marks.sum():,} of {len(table):,} calls {what}."

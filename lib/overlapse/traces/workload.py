@@ -11,11 +11,13 @@ import pandas as pd
 from overlapse.core.collectives import COLLECTIVES, SHARDED
 from overlapse.core.dtypes import dtype_of
 from overlapse.core.errors import OverlapseError
+from overlapse.traces.findings import duration
 from overlapse.traces.job import listing
 from overlapse.traces.lane import Lane, Recording
 from overlapse.traces.programs import lost_share, programs_of
-from overlapse.traces.tables import Tables
-from overlapse.workloads.workload import Call, Program, Workload
+from overlapse.traces.readers.kernel_names import is_nccl
+from overlapse.traces.steps import Steps
+from overlapse.workloads.workload import ON_EXPOSED_TIME, Call, Program, Workload, step_us
 from overlapse.workloads.workload_file import check
 
 _COMPARED_STEPS = 8
@@ -23,23 +25,22 @@ _MOST_RANKS = 100_000
 _NOTABLE = 0.05  # Of a step.
 
 
-def workload_of(tables: Tables, step: int | None = None) -> Workload:
+def workload_of(steps: Steps, step: int | None = None) -> Workload:
     """Of the given ProfilerStep, or else of one with the usual calls and the median time."""
     try:
-        return _Converter(tables).workload(step)
+        return _Converter(steps).workload(step)
     except OverlapseError as error:
         raise OverlapseError(f"these traces give no workload: {error}") from None
 
 
 class _Converter:
-    def __init__(self, tables: Tables) -> None:
-        self._tables, self._job = tables, tables.job
+    def __init__(self, steps: Steps) -> None:
+        tables = steps.tables
+        self._tables, self._job, self._parts = tables, tables.job, steps.table
         if not self._job.format.has_kernels:
             raise OverlapseError("only PyTorch's traces hold the compute between the calls")
-        if not len(self._job.calls):
+        if not any(is_nccl(k.name) for trace in self._job.traces for k in trace.kernel_kinds):
             raise OverlapseError("they hold no NCCL kernel")
-        if any(k.name.startswith("gloo:") for t in self._job.traces for k in t.kernel_kinds):
-            raise OverlapseError("a replay needs NCCL's calls, and these are gloo's")
         self._ranks = self._job.world_size or len(self._job.processes)
         if self._ranks > _MOST_RANKS:
             raise OverlapseError(f"they are of a job with more than {_MOST_RANKS:,} ranks")
@@ -50,8 +51,11 @@ class _Converter:
         self._everyone = tuple(range(self._ranks))
         self._sizes = tables.collectives["size_bytes"].tolist()
         self._times_us = tables.collectives["time_us"].tolist()
-        rows_of = tables.calls.groupby("process").indices
-        times = tables.calls[["start_us", "time_us", "launch_us", "stream"]]
+        own = tables.calls[~tables.of_kind("by_name", tables.first[tables.calls["call"]])]
+        if len(own) < len(tables.calls):
+            self._notes.append("Kernels that communicate without NCCL are replayed as compute.")
+        rows_of = own.groupby("process").indices
+        times = own[["start_us", "time_us", "launch_us", "stream"]]
         for process, offset_us in zip(self._job.processes, tables.matches.offsets_us, strict=True):
             if process.rank is None or process.rank >= self._ranks:
                 raise OverlapseError(f"{process.traces[0].path} does not say which rank it is of")
@@ -100,7 +104,35 @@ class _Converter:
             raise OverlapseError(
                 f"{error}. If the profiler lost events, another step may do (--step)"
             ) from None
-        return workload
+        return replace(workload, notes=(*workload.notes, *self._on_exposed_time(workload)))
+
+    def _on_exposed_time(self, workload: Workload) -> list[str]:
+        """A call can run with no compute beside it, and yet hold nothing up."""
+        own = (
+            self._parts
+            if workload.step is None
+            else self._parts[self._parts["step"] == workload.step]
+        )
+        whole_us, transfer_us, wait_us = own[["step_us", "transfer_us", "wait_us"]].mean()
+        added_us = step_us(workload) - step_us(workload, lambda _: 0)
+        if not (exposed_us := transfer_us + wait_us) - added_us > _NOTABLE * whole_us:
+            return []
+        note = (
+            f"{ON_EXPOSED_TIME} {duration(exposed_us)} a rank ({exposed_us / whole_us:.0%} of the "
+            "step) as exposed, since no compute ran beside the calls. But they lengthen the step "
+            f"by only {duration(round(added_us))}."
+        )
+        if wait_us >= 1:
+            note += (
+                f" {duration(wait_us)} of it is waiting for a later rank, which faster calls do "
+                "not shorten."
+            )
+        if transfer_us - added_us >= 1:
+            note += (
+                f" For {duration(transfer_us - added_us)}, a call ran while the next kernel waited "
+                "for something else, such as its host or a GPU that ranks share."
+            )
+        return [note]
 
     def _step_times(self) -> dict[int | None, float]:
         """Of the steps that every rank recorded, each in the median of the ranks."""

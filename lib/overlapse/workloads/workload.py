@@ -11,6 +11,9 @@ from typing import Any
 
 from overlapse.core.errors import OverlapseError
 
+# The start of a workload's note that a prediction of its step repeats.
+ON_EXPOSED_TIME = "In the traced step, overlapse trace counts"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Compute:

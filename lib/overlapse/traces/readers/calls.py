@@ -52,6 +52,7 @@ class CallKind(NamedTuple):
     algorithm: str = ""
     protocol: str = ""
     channels: int | None = None
+    by_name: bool = False  # Another library's kernel, of which only the name is known.
 
 
 class KernelKind(NamedTuple):

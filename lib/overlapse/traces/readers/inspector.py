@@ -51,7 +51,7 @@ class _Times(msgspec.Struct, gc=False):
 
 
 def _spelling(prefix: str) -> dict[str, str]:
-    fields = ("sn", "msg_size_bytes", "exec_time_us", "timing_source", "peer")
+    fields = ("sn", "msg_size_bytes", "exec_time_us", "timing_source", "peer", "algo", "proto")
     return {"name": prefix} | {field: f"{prefix}_{field}" for field in fields}
 
 
@@ -62,6 +62,8 @@ class _Collective(msgspec.Struct, gc=False, rename=_spelling("coll")):
     exec_time_us: _Time
     timing_source: str = ""
     peer: Rank | None = None
+    algo: str = ""  # With proto, in newer formats only.
+    proto: str = ""
     event_trace_ts: _Times | None = None
 
 
@@ -75,15 +77,23 @@ class _Transfer(_Collective, gc=False, rename=_spelling("p2p")):
     peer: Rank | None = None
 
 
+class _Dump(msgspec.Struct, gc=False):
+    """Opens each dump of a communicator, from format v4.1."""
+
+    coll_dropped_total: Count = 0
+    p2p_dropped_total: Count = 0
+
+
 class _Record(msgspec.Struct, gc=False):
     header: _Header
     metadata: _Metadata = _Metadata()
     coll_perf: _Collective | None = None
     p2p_perf: _Transfer | None = None
+    dump_stats: _Dump | None = None
 
 
 _DECODER = msgspec.json.Decoder(_Record, strict=False)
-_Key = tuple[_Header, _Metadata, str, int, int | None, str]
+_Key = tuple[_Header, _Metadata, str, int, int | None, str, str, str]
 
 
 def _recognises(head: bytes) -> bool:
@@ -95,26 +105,48 @@ def _read(path: Path, blocks: Iterator[bytes]) -> Trace:
     keys: dict[_Key, int] = defaultdict(itertools.count().__next__)
     places, numbers, starts, times = array("q"), array("q"), array("d"), array("d")
     faults: list[str] = []
+    dropped: dict[tuple[_Header, _Metadata], int] = {}
     for records in _records(blocks, faults):
         found = [call for record in records if (call := record.coll_perf or record.p2p_perf)]
         if len(found) < len(records):
-            faults += ["it has neither coll_perf nor p2p_perf"] * (len(records) - len(found))
+            for record in records:
+                if dump := record.dump_stats:
+                    total = dump.coll_dropped_total + dump.p2p_dropped_total
+                    dropped[record.header, record.metadata] = total
+                elif not (record.coll_perf or record.p2p_perf):
+                    faults.append("it has neither coll_perf nor p2p_perf")
             records = [record for record in records if record.coll_perf or record.p2p_perf]
         places.fromlist(
             [
-                keys[r.header, r.metadata, c.name, c.msg_size_bytes, c.peer, c.timing_source]
+                keys[
+                    r.header,
+                    r.metadata,
+                    c.name,
+                    c.msg_size_bytes,
+                    c.peer,
+                    c.algo,
+                    c.proto,
+                    c.timing_source,
+                ]
                 for r, c in zip(records, found, strict=True)
             ]
         )
         numbers.fromlist([call.sn for call in found])
         starts.fromlist([_start_us(call) if call.event_trace_ts else math.nan for call in found])
         times.fromlist([call.exec_time_us for call in found])
+    if not keys and dropped and not faults:
+        raise Unreadable("is a log in which Inspector recorded no call")
     if not keys:
         raise Unreadable(f"has no whole Inspector record ({faults[0] if faults else 'empty'})")
     calls = np.empty(len(places), CALL)
     calls["kind"], calls["sequence"] = places, numbers
     calls["start_us"], calls["time_us"], calls["launch_us"] = starts, times, math.nan
     notes = damage_note(path, len(faults), "record", faults[0] if faults else "")
+    if lost := sum(dropped.values()):
+        notes.append(
+            f"{path}: Inspector dropped {lost:,} calls between its dumps. To keep them, raise "
+            "NCCL_INSPECTOR_DUMP_COLL_RING_SIZE and NCCL_INSPECTOR_DUMP_P2P_RING_SIZE."
+        )
     enqueue_only = np.array([key[-1] == "collective_cpu" for key in keys])[calls["kind"]]
     if enqueue_only.any():
         calls["time_us"][enqueue_only] = math.nan
@@ -145,7 +177,14 @@ def _start_us(call: _Collective) -> float:
 
 
 def _kind(
-    path: Path, header: _Header, metadata: _Metadata, name: str, part_bytes: int, peer: int | None
+    path: Path,
+    header: _Header,
+    metadata: _Metadata,
+    name: str,
+    part_bytes: int,
+    peer: int | None,
+    algorithm: str,
+    protocol: str,
 ) -> CallKind:
     if 0 < 2**64 - part_bytes <= _MOST_BYTES:  # Inspector takes a uint8 to be -1 bytes long.
         part_bytes = 2**64 - part_bytes
@@ -157,6 +196,8 @@ def _kind(
         group_rank=header.rank,
         ranks=header.n_ranks,
         peer=peer,
+        algorithm=algorithm.lower(),
+        protocol=protocol.lower(),
     )
 
 

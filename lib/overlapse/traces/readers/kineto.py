@@ -16,11 +16,11 @@ from overlapse.core.sources import Unreadable, check_length
 from overlapse.traces.readers import kineto_gloo
 from overlapse.traces.readers.calls import KERNEL, Format, KernelKind, Rank, Trace, damage_note
 from overlapse.traces.readers.json_array import FAULTS, Elements, mend
+from overlapse.traces.readers.kernel_names import is_nccl, other_collective
 from overlapse.traces.readers.kineto_calls import Calls, Group
 from overlapse.traces.readers.kineto_events import Category, Event, Threads, arguments
 
 _EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
-_COMM = re.compile(r"(?:void )?(?:\w+::)*(?:nccl|rccl|msccl)\w*kernel", re.IGNORECASE)
 _HOST_NAMES = ("nccl:", "record_param_comms", *kineto_gloo.NAMES, "ProfilerStep#")
 _Id = Annotated[int, msgspec.Meta(ge=-1, le=2**63 - 1)]
 
@@ -244,7 +244,7 @@ def _kernel_kind(event: Event, launch: _Launch) -> KernelKind:
     if event.cat is not Category.KERNEL:
         work = "memory"
     else:
-        work = "comm" if _COMM.match(event.name) else "compute"
+        work = "comm" if is_nccl(event.name) or other_collective(event.name) else "compute"
     shape = " / ".join("x".join(map(str, part)) for part in (launch.grid, launch.block) if part)
     stream = event.tid if launch.stream is None else launch.stream
     return KernelKind(event.name, shape, str(event.pid), str(stream), work)

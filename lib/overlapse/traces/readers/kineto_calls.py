@@ -1,4 +1,4 @@
-"""What call an NCCL kernel of a PyTorch trace served: from its own args, or else the host's."""
+"""What call a kernel of a PyTorch trace served: from its own args, the host's, or its name."""
 
 import bisect
 import math
@@ -23,9 +23,11 @@ from overlapse.traces.readers.calls import (
     role_of,
 )
 from overlapse.traces.readers.json_array import FAULTS
+from overlapse.traces.readers.kernel_names import other_collective
 from overlapse.traces.readers.kineto_events import Event, Threads
 
 _SAME_CALL_US = 50  # NCCL runs a long group as several kernels, one right after the other.
+_BATCH = "batch_op_issue"  # The sends and receives that torch's nccl2 launches together.
 _DESCRIBING = ("nccl:", "record_param_comms", "c10d::_allgather_base_")
 _Signed = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]  # PyTorch writes -1 for "none".
 _Listed = str | tuple[int, ...]
@@ -77,7 +79,7 @@ class Calls:
         self._rows: list[tuple[int, int, float, int]] = []
 
     def add(self, args: msgspec.Raw, correlation: int) -> None:
-        """Take the args of the next NCCL kernel."""
+        """Take the args of the next kernel that communicates."""
         try:
             description, numbers = _DESCRIPTION.decode(args), _NUMBERS.decode(args)
         except FAULTS as error:
@@ -103,13 +105,23 @@ class Calls:
     ) -> tuple[list[CallKind], NDArray[np.void], NDArray[np.float64]]:
         """The kinds, the calls in order of their start, and their external ids."""
         described = [given.name not in ("", "coalesced") for given in self._descriptions]
+        others = np.array(
+            [k.work == "comm" and other_collective(k.name) != "" for k in kernel_kinds]
+        )
+        threads = np.where(np.append(others, False)[kernels["kind"]], -1, threads)
         bare = [n for n, row in enumerate(self._rows) if not described[row[0]]]
         recovered = self._recover(bare, kernels, threads) if bare else {}
+        batches = {
+            place: [self._place(transfer) for transfer in _transfers(given)]
+            for given, place in list(self._descriptions.items())
+            if given.name == _BATCH
+        }
 
         keys: dict[tuple[int, int], int] = {}
         calls: list[tuple[int, int, float, float, float]] = []
         external_ids: list[float] = []
         last: tuple[int, int, float, int] = (-1, -1, math.nan, -1)
+        served = 0  # The first of the calls that the last kernel served.
         order = np.argsort(kernels["start_us"], kind="stable")
         for n, (kernel, start_us, time_us, launch_us) in zip(
             order.tolist(), kernels[order].tolist(), strict=True
@@ -122,10 +134,11 @@ class Calls:
                 and correlation != last[3]
                 and 0 <= start_us - calls[-1][2] - calls[-1][3] < _SAME_CALL_US
             ):
-                calls[-1] = (*calls[-1][:3], start_us + time_us - calls[-1][2], calls[-1][4])
+                calls[served:] = [(*c[:3], start_us + time_us - c[2], c[4]) for c in calls[served:]]
                 continue
-            last = row
-            for one in recovered.get(n) or (place,):
+            last, served = row, len(calls)
+            found = recovered.get(n) or (place,)
+            for one in [p for f in found for p in batches.get(f) or (f,)] if batches else found:
                 kind = keys.setdefault((one, kernel), len(keys))
                 calls.append((kind, sequence, start_us, time_us, launch_us))
                 external_ids.append(external_id)
@@ -180,7 +193,7 @@ def _from_host(around: list[Event], since: list[Event]) -> list[_Description]:
 
     def descriptions(operations: list[Event]) -> list[_Description]:
         found = [_decoded(_DESCRIPTION, o) for o in operations if o.name == "record_param_comms"]
-        return [description for description in found if collective_of(description.name)]
+        return [d for d in found if collective_of(d.name) or d.name == _BATCH]
 
     if enclosing := descriptions(around):
         return enclosing[-1:]
@@ -197,6 +210,23 @@ def _from_host(around: list[Event], since: list[Event]) -> list[_Description]:
         return []
     inputs, outputs = (sum(getattr(d, side) or 0 for d in batch) for side in ("inputs", "outputs"))
     return [msgspec.structs.replace(batch[0], inputs=inputs or None, outputs=outputs or None)]
+
+
+def _transfers(batch: _Description) -> list[_Description]:
+    """Its inputs are sent and its outputs received. A long list of their sizes is cut short."""
+    transfers = []
+    for name, total, listed in (
+        ("send", batch.inputs, batch.input_splits),
+        ("recv", batch.outputs, batch.output_splits),
+    ):
+        counts = [int(count) for count in re.findall(r"\d{1,15}", _text(listed))]
+        transfers += [
+            msgspec.structs.replace(
+                batch, name=name, inputs=count, outputs=count, input_splits="", output_splits=""
+            )
+            for count in (counts if sum(counts) == total else [total] if total else [])
+        ]
+    return transfers
 
 
 def _from_annotation(annotation: Event, around: list[Event]) -> _Description:
@@ -231,6 +261,8 @@ def _kind(
     # A kernel named SendRecv also runs all-to-all, and in some builds every collective.
     from_kernel = re.search(r"Kernel_(?!SendRecv)([A-Za-z]+)", kernel.name)
     name = given.name or (from_kernel[1] if from_kernel else "")
+    if not given.name and (collective := other_collective(kernel.name)):
+        return CallKind(process, collective, kernel.name, stream=kernel.stream, by_name=True)
     group = next((str(g) for g in (given.group, given.group_id) if g is not None), only_group)
     known = groups.get(group, Group())
     members = sys.intern(_text(given.members))
@@ -243,6 +275,9 @@ def _kind(
         others = [int(other) for other in re.findall(r"\d{1,8}", members) if int(other) != rank]
         peer = others[0] if len(others) == 1 else None
     dtype, size = dtype_of(given.dtype)
+    inputs, outputs = given.inputs, given.outputs
+    if collective_of(name) == "all_gather" and inputs and outputs and inputs > outputs:
+        inputs, outputs = outputs, inputs  # As nccl2 records the form that takes a list.
     return CallKind(
         process=process,
         collective=collective_of(name) or given.name or "unknown",
@@ -252,8 +287,8 @@ def _kind(
         members=members,
         dtype=dtype,
         dtype_name=given.dtype,
-        input_bytes=None if size is None or given.inputs is None else size * given.inputs,
-        output_bytes=None if size is None or given.outputs is None else size * given.outputs,
+        input_bytes=None if size is None or inputs is None else size * inputs,
+        output_bytes=None if size is None or outputs is None else size * outputs,
         role=role,
         peer=peer if peer is not None and peer >= 0 else None,
         input_splits=_text(given.input_splits),
