@@ -118,8 +118,8 @@ def test_a_job_with_a_policy_of_version_2(tmp_path):
     report = (overlapse.TunedJob(copy).save() / "report.html").read_text()
     for words in (
         "Keep 12 FSDP2 units whole after forward",
-        "Use 2 channels for most all-gathers of 8 MiB to 16 MiB.",
-        "Leave the first of every 12 all-gathers of 8 MiB to 16 MiB to NCCL",
+        "Use 2 channels for the last 11 of every 12 all-gathers of 8 MiB to 16 MiB",
+        "Leave the first one to NCCL.",
         "measured on collectives alone, and not on the step",
         "reshard_after_forward=False",
         "export NCCL_BUFFSIZE=8388608 NCCL_MIN_NCHANNELS=8",

@@ -40,7 +40,7 @@ def texts(figure):
 @pytest.mark.parametrize(
     "name", ["Baseline", "Contention", "IterationProxy", "Tuning", "TunedJob", "TraceAnalysis"]
 )
-def test_figures_have_a_title_the_hardware_units_and_readable_numbers(tmp_path, name):
+def test_figures_have_a_title_a_caption_the_hardware_units_and_readable_numbers(tmp_path, name):
     kind = getattr(overlapse, name)
     if name in ("TunedJob", "TraceAnalysis"):
         result = kind(STORED / "tuned") if name == "TunedJob" else kind()
@@ -50,6 +50,7 @@ def test_figures_have_a_title_the_hardware_units_and_readable_numbers(tmp_path, 
     assert result.figure_names
     for figure in map(result.figure, result.figure_names):
         assert figure.get_suptitle()
+        assert style.caption(figure).endswith(".")
         assert figure.get_supxlabel() == result.hardware
         assert not [text for text in texts(figure) if re.search(r"\$|\de[-+−]?\d", text)]  # noqa: RUF001
         labels = [label for axes in figure.axes for label in (axes.get_xlabel(), axes.get_ylabel())]
@@ -84,7 +85,7 @@ def test_a_heatmap_of_many_sizes_keeps_the_worst(tmp_path, worst, shown):
     default = table_file(tmp_path / "a.csv", lambda size: size * (3 if size == worst else 1))
     files = [str(default), f"ring={table_file(tmp_path / 'b.csv', float)}"]
     baseline = measured(overlapse.Baseline, paths=files, out=tmp_path / "run")
-    assert {"3.00", shown} <= set(texts(baseline.figure("loss")))
+    assert {"3.00", shown, "Default over best (x)"} <= set(texts(baseline.figure("loss")))
 
 
 def test_show_passes_over_figures_without_data_but_not_over_misspelt_ones(tmp_path, capsys):
@@ -106,14 +107,6 @@ def test_a_figure_that_was_changed_after_it_was_shown_is_saved_as_changed(drawn_
     if drawn_between:
         figure.draw_without_rendering()
     assert style.png(figure) != shown
-
-
-def test_a_policy_has_the_colour_of_its_setting():
-    assert style.policy_colour("buckets of 3 MiB") == style.colour("larger buckets")
-    assert style.policy_colour("ring/ll/4ch for every call") == style.colour("ring/ll")
-    assert style.policy_colour("default") == style.colour("default")
-    searched = overlapse.TunedJob(STORED / "tuned").table("search")["policy"]
-    assert [p for p in searched if style.policy_colour(p) == style.INK] == ["default"]
 
 
 @pytest.mark.parametrize("repeats", [1, 2])

@@ -95,9 +95,10 @@ def test_the_baseline_has_checked_sums_and_bandwidths_that_follow_from_its_times
 def test_the_report_opens_offline_with_the_answer_first(run):
     report = text_of(run / "report.html")
     links = re.findall(r"""(?:src=|href=|url\(|@import)["' ]*([^"']{1,20})""", report)
-    assert links and all(link.startswith(("#", "data:")) for link in links)
+    assert links and all(link.startswith(("#", "data:", *NAMES)) for link in links)
     labels = re.findall(r"<dt>(.*?)</dt>", report.partition("<section")[0])
-    assert labels[:4] == ["Hardware", "Cost of communication", "Chosen policy", "Speed-up"]
+    assert labels[0] == "Next, tune your job"
+    assert labels[1:5] == ["Hardware", "Cost of communication", "Chosen policy", "Speed-up"]
     assert sorted(re.findall(r'<section id="(.*?)"', report)) == NAMES
 
 
@@ -158,4 +159,4 @@ def test_a_winner_is_kept_only_if_both_checks_back_it(
     assert ("Keep the default" in report) == (not kept)
     assert ("bucket_cap_mb=32" in report) == (kept and bucket_mib == 32)
     assert ("no reason to make" in report and "bucket_cap_mb" not in report) == (bucket_mib == 3)
-    assert tuning.findings()[-1].endswith("no win.")  # The default against itself.
+    assert tuning.findings()[-1].endswith("no difference.")  # The default against itself.

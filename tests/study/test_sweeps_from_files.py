@@ -113,8 +113,9 @@ def test_the_published_a100_runs_give_their_known_peak_and_slowdown(tmp_path):
     stressed = PUBLISHED.glob("phase2-contention/*a100*/**/*.txt")
     contention = Contention(paths=[f"idle={idle}", *map(str, stressed)], out=tmp_path)
     contention.measure()
-    assert "1.18/21.04/37.00x its idle time over all sizes" in contention.findings()[0]
-    assert "/10.75/17.14x at 128 MiB" in contention.findings()[0]
+    assert "1.18x, 21.04x and 37.00x its idle time" in contention.findings()[1]
+    assert "10.75x and 17.14x." in contention.findings()[1]
+    assert "all_reduce of 128 MiB takes 17.1x as long" in contention.findings()[0]
     assert (contention.save() / "report.html").exists()
 
 
@@ -130,8 +131,16 @@ def test_the_model_recovers_a_latency_and_a_bandwidth(latency_us, gb_s):
     assert size_reaching(curve, 0.5) == pytest.approx(latency_us * gb_s * 1e3, rel=0.02)
 
 
-def test_telemetry_is_drawn_by_level():
-    rows = {"stress": ["idle", "high"], "time_s": [0, 1], "utilisation_pct": [3, 100]}
-    figure = telemetry(pd.DataFrame(rows | {"clock_mhz": 1980, "power_w": 90}), "")
-    drawn = [dots.get_offsets().tolist() for dots in figure.axes[0].collections]
-    assert drawn == [[[0, 3]], [], [], [[1, 100]]]
+def test_telemetry_has_a_row_for_each_stress():
+    rows = {
+        "stress": ["idle", "high"],
+        "stress_kind": [None, "compute"],
+        "utilisation_pct": [3, 99],
+    }
+    rest = {"stress_source": [None, "stream"], "clock_mhz": 1980, "power_w": 90}
+    axes = telemetry(pd.DataFrame(rows | rest), "").axes[0]
+    names = [tick.get_text() for tick in axes.get_yticklabels()]
+    assert names == ["idle", "high: compute-bound, in the same process"]
+    assert axes.get_legend()
+    drawn = [dots.get_offsets().tolist() for dots in axes.collections[::2]]
+    assert drawn == [[[3, 0]], [[99, 1]]]

@@ -58,7 +58,7 @@ def test_only_a_confirmed_loss_is_coloured(baseline):
 
 
 def test_a_small_message_that_takes_fewer_channels_is_not_called_unavailable(baseline):
-    (finding,) = [text for text in baseline.findings() if text.startswith("Not timed")]
+    (finding,) = [text for text in baseline.findings() if "not timed" in text.lower()]
     assert "fewer channels than asked" in finding and "4ch up to" in finding
 
 
@@ -84,7 +84,7 @@ def test_settings_too_slow_for_the_figure_are_counted():
     axes, steps = proxy.figure("bandwidth-and-step").axes[0], proxy.table("settings")
     top = axes.get_ylim()[1]
     assert steps.set_index("setting")["step_ms"]["default"] < top < steps["step_ms"].max()
-    assert f"{(steps['step_ms'] > top).sum()} more" in axes.get_title("left")
+    assert f"{(steps['step_ms'] > top).sum()} slower" in axes.get_title("left")
 
 
 @pytest.mark.parametrize(

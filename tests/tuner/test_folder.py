@@ -52,7 +52,7 @@ def test_two_jobs_keep_apart_and_neither_ends_for_a_full_disk():
             assert subprocess.call([*OVERLAPSE, *tuning(second)], stderr=full) == 0
         running.communicate(b"\n")
     assert running.returncode == 0
-    assert [TunedJob(out).findings()[0] for out in ("run", "run/job-7")] == [
+    assert [TunedJob(out).findings()[1] for out in ("run", "run/job-7")] == [
         f"The job made {steps} steps and ended with status 0." for steps in (7, 5)
     ]
 

@@ -42,7 +42,7 @@ def test_a_job_that_fills_the_gpu_gets_only_what_fits_of_a_policy():
     Path("policy.conf").write_text(GREEDY)
     done = attached(["apply", "policy.conf"], torchrun(FULL_JOB, "full", 20))
     assert filled(done) > 0.945
-    assert "In force: default for all_reduce." in done.stderr
+    assert "In force: default." in done.stderr
 
 
 def test_memory_is_given_back_to_a_job_that_grows():

@@ -108,7 +108,7 @@ def test_two_nodes_with_accumulation_two_optimizers_and_skipped_steps():
     assert "report.html" in said[0]
     assert "Rank 0 writes it" in said[1]
     job = TunedJob("run")
-    assert job.findings()[0] == "The job made 226 steps and ended with status 0."
+    assert job.findings()[1] == "The job made 226 steps and ended with status 0."
     assert len(job.table("search")) > 3
 
 
@@ -140,14 +140,14 @@ def test_non_blocking_communicators_freeze_the_starting_policy():
 def test_odd_optimizers_and_a_child_with_its_own_group_leave_the_steps_right():
     command = [sys.executable, HERE / "odd_job.py"]
     job = tune(command, out="run", budget=60)
-    assert job.findings()[0] == "The job made 90 steps and ended with status 0."
+    assert job.findings()[1] == "The job made 90 steps and ended with status 0."
     assert events("run").count("start") == 1
     assert "search" in events("run")
 
     with pytest.raises(OverlapseError, match="--resume goes on"):
         tune(command, out="run")
     resumed = tune([*command, "compiled"], out="run", resume=True)
-    assert resumed.findings()[0] == "The job made 95 steps and ended with status 0."
+    assert resumed.findings()[1] == "The job made 95 steps and ended with status 0."
 
 
 def test_a_job_without_steps_says_so():

@@ -79,7 +79,8 @@ def test_the_notebooks_replay_and_tune_a_workload_and_redraw_without_it(tmp_path
     file.unlink()
     redrawn = Tuning(from_run=out, out=tmp_path / "redrawn")
     redrawn.measure()
-    assert "too far off" in redrawn.findings()[0]
+    assert "too far off" in " ".join(redrawn.findings())
+    assert "too far off" in (out / "report.html").read_text().partition("<dl")[0]
 
 
 @pytest.mark.parametrize(

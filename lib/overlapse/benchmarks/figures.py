@@ -20,6 +20,15 @@ FIGURES = {
     "bandwidth": ("busbw_gb_s", "Bus bandwidth by size", "Bus bandwidth (GB/s)"),
     "ratio": ("ratio", "Time as a multiple of the first run's", "Ratio (x); above 1 is slower"),
 }
+_CAPTIONS = {
+    "time": "Each line is one run's median time for a call. Lower is faster, and both axes are "
+    "logarithmic. A band, where there is one, covers the middle half of the repeats.",
+    "bandwidth": "Each line is one run's median. Higher is faster. Bus bandwidth is a call's size "
+    "over its time, scaled so that it can be compared with a link's speed. A band, where there is "
+    "one, covers the middle half of the repeats.",
+    "ratio": "Each line is one run's time divided by the first run's, which is the black line at "
+    "1. Above it a run is slower. Without repeats, there is no telling a difference from noise.",
+}
 
 
 def describe(conditions: Mapping[str, Any]) -> str:
@@ -49,7 +58,8 @@ def draw(kind: str, table: pd.DataFrame, names: list[str], by: list[str], hardwa
     )
     cell = (7 + 1.6 * columns, max(3.2, 0.25 * len(names) / math.ceil(len(groups) / columns)))
     titles = [textwrap.fill(describe(conditions), 130 // columns) for conditions, _ in groups]
-    with style.grid(title, hardware, titles, label, columns, cell) as (figure, panels):
+    with style.grid(title, hardware, titles, label, columns, cell, caption=_CAPTIONS[kind]) as made:
+        figure, panels = made
         for axes, (_, rows) in zip(panels, groups, strict=True):
             _lines(axes, rows, column, palette)
             sizes = sorted(set(rows["size_bytes"]))

@@ -24,14 +24,23 @@ _COLOURS = {
 
 
 def fits(continued: pd.DataFrame, residuals: pd.DataFrame, hardware: str) -> Figure:
-    with _panels("Fitted time by size", "Time (µs)", continued, hardware) as (figure, panels):
+    caption = (
+        "Dots are measurements, and the line is the model's time. The line is dashed beyond the "
+        "largest measured size. About 9 in 10 new measurements should fall inside the band. Both "
+        "axes are logarithmic."
+    )
+    title = "Fitted time by size"
+    with _panels(title, caption, "Time (µs)", continued, hardware) as (figure, panels):
         for name, (axes, curve) in panels.items():
             rows = residuals[residuals["curve"] == name]
             sizes, last = curve["size_bytes"], rows["size_bytes"].max()
             axes.fill_between(
                 sizes, curve["low_us"], curve["high_us"], alpha=0.2, label="90% interval"
             )
-            for part, line, label in ((sizes <= last, "-", "fit"), (sizes > last, "--", "beyond")):
+            for part, line, label in (
+                (sizes <= last, "-", "fit"),
+                (sizes > last, "--", "extrapolated"),
+            ):
                 axes.plot(
                     sizes[part], curve["time_us"][part], line, color=style.ACCENT, label=label
                 )
@@ -43,7 +52,12 @@ def fits(continued: pd.DataFrame, residuals: pd.DataFrame, hardware: str) -> Fig
 
 def residuals(table: pd.DataFrame, hardware: str) -> Figure:
     label = "Measured over fitted (%)"
-    with _panels("Residuals by size", label, table, hardware) as (figure, panels):
+    caption = (
+        "Each dot shows how far a measurement lies from the model. Above 0, the call was slower "
+        "than the model says. A good fit leaves no pattern in the dots. The model was fitted to "
+        "these very measurements, so expect larger errors at other sizes."
+    )
+    with _panels("Residuals by size", caption, label, table, hardware) as (figure, panels):
         for axes, rows in panels.values():
             low, high = (100 * (rows[end] / rows["time_us"] - 1) for end in ("low_us", "high_us"))
             axes.fill_between(rows["size_bytes"], low, high, alpha=0.2, label="90% interval")
@@ -57,8 +71,14 @@ def candidates(curves: pd.DataFrame, hardware: str) -> Figure:
     """`curves` is a model's table of that name."""
     table = curves.assign(curve=[str(Key(*key)) for key in curves[list(Key._fields)].to_numpy()])
     columns = [name for name in curves if str(name).endswith("_error_pct")]
-    title = "The candidates on sizes left out of the fit"
-    with _panels(title, "Mean error (%)", table, hardware) as (figure, panels):
+    title = "Error of each kind of model"
+    caption = (
+        "Each bar is a model's error on sizes that were left out of its fit. Lower is better. "
+        "`piecewise` is latency + size / bandwidth in a few pieces, `rforest` and `xgboost` are "
+        "tree models, and `hybrid` is `piecewise` corrected by XGBoost. `piecewise` is chosen "
+        "unless another is clearly better."
+    )
+    with _panels(title, caption, "Mean error (%)", table, hardware) as (figure, panels):
         for axes, rows in panels.values():
             errors = rows[columns].iloc[0].dropna()
             names = [name.removesuffix("_error_pct") for name in errors.index]
@@ -76,7 +96,14 @@ def candidates(curves: pd.DataFrame, hardware: str) -> Figure:
 
 def error_by_count(table: pd.DataFrame, hardware: str) -> Figure:
     title = "Error against the number of sizes measured"
-    with _panels(title, "Mean error on the other sizes (%)", table, hardware) as (figure, panels):
+    caption = (
+        "Each point fits a model to so many sizes, and tests it on all the others. Lower is "
+        "better, and where a line flattens, measuring more sizes gains little. The sizes are "
+        "evenly spread, except for `adaptive`, which picks them as `overlapse sample --adaptive` "
+        "does. `rforest` and `xgboost` are plain tree models, for comparison."
+    )
+    label = "Mean error on the other sizes (%)"
+    with _panels(title, caption, label, table, hardware) as (figure, panels):
         for axes, rows in panels.values():
             for name, own in rows.groupby("model"):
                 axes.plot(
@@ -95,7 +122,7 @@ def error_by_count(table: pd.DataFrame, hardware: str) -> Figure:
 
 @contextmanager
 def _panels(
-    title: str, label: str, table: pd.DataFrame, hardware: str
+    title: str, caption: str, label: str, table: pd.DataFrame, hardware: str
 ) -> Iterator[tuple[Figure, dict[str, tuple[Axes, pd.DataFrame]]]]:
     curves = {str(name): rows for name, rows in table.groupby("curve", sort=False)}
     names = list(curves)[:_MOST_PANELS]
@@ -103,9 +130,11 @@ def _panels(
         title += f" (the first {len(names)} of {len(curves)} curves)"
     one_gpu = len({name.partition(" ")[0] for name in names}) == 1
     columns = 1 if len(names) < 2 else 2 if len(names) < 5 else 3
-    cell = (max(8, 5.2 * columns), 3.4)
+    cell = (max(8, 4 * columns + 1), 3.4)
     titles = [name.partition(" ")[2] if one_gpu else name for name in names]
-    with style.grid(title, hardware, titles, label, columns, cell) as (figure, cells):
+    caption += " A panel's title ends in its nodes x GPUs per node."
+    with style.grid(title, hardware, titles, label, columns, cell, caption=caption) as made:
+        figure, cells = made
         yield figure, {name: (axes, curves[name]) for name, axes in zip(names, cells, strict=True)}
         if cells and cells[0].get_legend_handles_labels()[0]:
             cells[0].legend(fontsize=9)

@@ -1,5 +1,6 @@
 """The regressors notebook: latency models of some tables, and how good they are."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -139,8 +140,24 @@ class Regressors(Results):
             "error-by-count": lambda: figures.error_by_count(table("error-by-count"), label),
         }
 
+    def _answer(self) -> dict[str, str]:
+        curve = self._model.curves.to_dict("records")[0]
+        model = shlex.quote(str(self._run.path / self._name / "model.json"))
+        options = "--gpu {gpu} --collective {collective} --dtype {dtype} --nodes {nodes} "
+        options += "--gpus-per-node {gpus_per_node} --bytes {max_bytes}"
+        return {"Next, ask the model": f"overlapse predict {model} {options.format_map(curve)}"}
+
     def _findings(self) -> list[str]:
-        findings, by_count = [], self.table("error-by-count")
+        errors, by_count = self._model.curves["error_pct"], self.table("error-by-count")
+        findings = [
+            f"The fitted model predicts the time of a size that was not measured to within "
+            f"{errors.median():.1f}% on average."
+        ]
+        if len(errors) > 1:
+            findings[0] += (
+                f" That is the median of {len(errors)} curves, and the worst is "
+                f"{errors.max():.1f}% off."
+            )
         for curve in self._model.curves.to_dict("records"):
             name = "{collective} {dtype} {nodes}x{gpus_per_node}".format_map(curve)
             rows = by_count[by_count["curve"] == f"{curve['gpu']} {name}"]
@@ -158,8 +175,9 @@ class Regressors(Results):
                 tree = trees.sort_values("error_pct").iloc[0]
                 how = "evenly" if few["model"] == _EVEN else "adaptively"
                 finding += (
-                    f" {few['sizes']} sizes, chosen {how}, give {few['error_pct']:.1f}%. The best "
-                    f"plain tree gives {tree['error_pct']:.1f}%, from {tree['sizes']}."
+                    f" Measuring only {few['sizes']} sizes, chosen {how}, gives an error of "
+                    f"{few['error_pct']:.1f}%. The best plain tree model has an error of "
+                    f"{tree['error_pct']:.1f}%, from {tree['sizes']} sizes."
                 )
             findings.append(finding)
         return findings

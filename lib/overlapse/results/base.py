@@ -119,6 +119,10 @@ class Results:
         """Those of our method say nothing of times that another tool took."""
         return [] if self._machine.source else list(self._caveats)
 
+    def _lead(self) -> str:
+        """The report's opening, in plain sentences. Without one it opens with the first finding."""
+        return ""
+
     def _answer(self) -> dict[str, str]:
         """Lines for the top of the report."""
         return {}
@@ -150,6 +154,7 @@ class Results:
             question=self._question,
             findings=self.findings(),
             limits=self._section_limits(),
+            lead=self._lead(),
             answer=self._answer(),
             tables={name: self.table(name) for name in self._tables()},
             figures={name: self.figure(name) for name in self._figures()},

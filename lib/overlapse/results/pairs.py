@@ -57,9 +57,9 @@ def communication_cost(times: pd.DataFrame) -> str:
     """All from the paired ratio. Under a drift, the two medians can come from different blocks."""
     step, cost = times["default"].median(), ratio(times, "default", "compute alone")
     if not cost.wins:
-        return f"None that shows: the step takes {cost} the time of compute alone."
+        return f"Too small to measure. The step takes {cost} as long as its compute alone."
     share = share_saved(cost)
     return (
-        f"{share * step:.2f} ms of a {step:.2f} ms step ({share:.0%}) under the "
-        f"default, which takes {cost} the time of compute alone."
+        f"{share * step:.2f} ms of a {step:.2f} ms step ({share:.0%}) under the default. "
+        f"That step takes {cost} as long as its compute alone."
     )

@@ -3,6 +3,7 @@
 import base64
 import json
 import shlex
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,10 @@ from overlapse.core.files import read_text, write_json, write_whole
 from overlapse.core.machine import Machine
 from overlapse.core.runs import Run
 from overlapse.core.version import __version__
-from overlapse.plugin.settings import Policy
 from overlapse.results.csv_export import csv_text
 from overlapse.results.sentences import as_html
 from overlapse.results.style import caption, png
+from overlapse.results.terms import terms_in
 
 _ORDER = (
     "tune",
@@ -42,7 +43,8 @@ _LABELS = {
     "use": "To use it",
     "note": "Note",
 }
-_LONGEST_TABLE = 500
+_TUNE = "overlapse tune --out tuned -- torchrun --nproc-per-node 2 train.py"
+_LONGEST_TABLE = 2000
 _SECTION = "section.json"
 
 
@@ -50,20 +52,14 @@ _SECTION = "section.json"
 class Section:
     title: str
     question: str
-    findings: list[str]
+    findings: list[str]  # The first answers the question.
     limits: list[str]
-    answer: dict[str, str]  # For the top of the report: cost, setting, speedup, and how to use it.
+    # For the top of the report, by a key of `_LABELS` or by a label of its own. A label that
+    # starts with "Next" is for a command. "best" says what this section calls best, and why.
+    answer: dict[str, str]
     tables: dict[str, pd.DataFrame]
     figures: dict[str, Figure]
-
-
-def policy_answer(policy: Policy, speedup: str) -> dict[str, str]:
-    answer = {"setting": str(policy), "speedup": speedup}
-    if policy.rules:
-        answer["use"] = "plugin"
-    elif policy.bucket_bytes:
-        answer |= {"use": "bucket", "bucket_cap_mb": f"{policy.bucket_bytes / 2**20:g}"}
-    return answer
+    lead: str = ""  # The report's opening: the result in plain sentences.
 
 
 def save_section(run: Run, part: str, section: Section, hardware: str) -> None:
@@ -102,7 +98,7 @@ def answer(run: Run) -> dict[str, str]:
     if recorded := [s["name"] for s in sections if s["entry"]["machine"].get("recorded")]:
         which = "" if len(recorded) == len(sections) else f" for {', '.join(recorded)}"
         lines["recorded"] = (
-            f"The samples{which} came with overlapse. To measure this machine, leave out --from."
+            f"The samples{which} came with overlapse, and say nothing about this machine."
         )
     if "tuner" in recorded:  # Its policy is for another machine.
         lines.pop("use", None)
@@ -114,7 +110,28 @@ def answer(run: Run) -> dict[str, str]:
     elif lines.get("use") == "bucket":
         lines["use"] = f"DistributedDataParallel(model, bucket_cap_mb={lines['bucket_cap_mb']})"
     known = {label: lines.pop(key) for key, label in _LABELS.items() if key in lines}
-    return known | {label: text for label, text in lines.items() if label[0].isupper()}
+    own = {
+        label: text
+        for label, text in lines.items()
+        if label[0].isupper() and not label.startswith("Next")
+    }
+    return _next_commands(sections, bool(recorded)) | known | own
+
+
+def _next_commands(sections: list[dict[str, Any]], recorded: bool) -> dict[str, str]:
+    """The first section's, or else the step from a study to the reader's own job."""
+    first: dict[str, Any] = sections[0] if sections else {"name": "", "answer": {}}
+    found = {label: text for label, text in first["answer"].items() if label.startswith("Next")}
+    if found or first["name"] == "tune":
+        return found
+    here = {"Next, measure here": "overlapse run"} if recorded else {}
+    return here | {"Next, tune your job": _TUNE}
+
+
+def _lead(sections: list[dict[str, Any]]) -> str:
+    """The first section's opening, or else its answer to its question."""
+    first = sections[0] if sections else {"findings": []}
+    return str(first.get("lead") or " ".join(first["findings"][:1]))
 
 
 def summary(run: Run) -> str:
@@ -122,10 +139,31 @@ def summary(run: Run) -> str:
     lines = answer(run) | {"Report": str(run.report_file)}
     if run.policy_file.exists():
         lines["Policy"] = str(run.policy_file)
-    return labelled(lines)
+    ahead = {label: lines.pop(label) for label in list(lines) if label.startswith("Next")}
+    return f"{textwrap.fill(_lead(_sections(run)), 100)}\n\n{labelled(lines | ahead)}"
 
 
-def _table(table: pd.DataFrame) -> str:
+def _table(file: str, table: pd.DataFrame) -> dict[str, str]:
+    """A table for the page, whose CSV is at `file`. Shortening it drops no collective."""
+    shown, shortened = table.head(_LONGEST_TABLE), ""
+    extent = f"{len(table):,} row{'s' * (len(table) > 1)}"
+    if len(shown) < len(table):
+        which = "the first"
+        if "collective" in table:
+            groups = table.groupby("collective", dropna=False, observed=True)
+            each = _LONGEST_TABLE // groups.ngroups
+            shown, which = groups.head(each), f"the first {each:,} of each collective"
+        extent = f"{len(shown):,} of {extent}"
+        shortened = f"Shortened to {extent}: {which}."
+    about = {"name": Path(file).stem, "file": file, "extent": extent, "shortened": shortened}
+    return about | {"markup": _markup(shown)}
+
+
+def _figure(title: str, words: str, image: bytes) -> dict[str, str]:
+    return {"title": title, "caption": words, "image": base64.b64encode(image).decode()}
+
+
+def _markup(table: pd.DataFrame) -> str:
     table = table.dropna(axis="columns", how="all").rename_axis(columns=None)
     table = table.astype({name: float for name in table if table[name].dtype == "Int64"})
     if "size_bytes" in table:
@@ -134,7 +172,6 @@ def _table(table: pd.DataFrame) -> str:
         index=False,
         border=0,
         na_rep="",
-        max_rows=_LONGEST_TABLE,
         float_format=lambda value: f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}",
     )
 
@@ -149,24 +186,24 @@ def _done(name: str, machine: Machine) -> str:
 def write_report(run: Run) -> Path:
     sections, limits = _sections(run), []
     for section in sections:
-        folder = run.path / section["name"]
-        section["images"] = {
-            title: base64.b64encode((folder / f"{name}.png").read_bytes()).decode()
+        part, captions = section["name"], section.get("captions", {})
+        section["figures"] = [
+            _figure(title, captions.get(title, ""), (run.path / part / f"{name}.png").read_bytes())
             for name, title in section["figures"].items()
-        }
-        section["tables"] = {
-            name: _table(pd.read_csv(folder / f"{name}.csv").drop(columns="hardware"))
-            for name in section["tables"]
-            if name != "samples"
-        }
+        ]
+        files = [f"{part}/{name}.csv" for name in section["tables"] if name != "samples"]
+        section["tables"] = [
+            _table(file, pd.read_csv(run.path / file).drop(columns="hardware")) for file in files
+        ]
         machine = Machine.from_json(section["entry"]["machine"])
         section["done"] = _done(section["name"], machine)
         limits += machine.limits
     drawn = {section["name"] for section in sections}
     text = _render(
+        _lead(sections),
+        answer(run),
+        sections,
         name=run.path.name,
-        answer=answer(run),
-        sections=sections,
         limits=list(dict.fromkeys(limits)),
         unfinished=[name for name in run.parts() if name not in drawn],
     )
@@ -182,25 +219,32 @@ def page(
     notes: list[str],
     details: dict[str, str],
 ) -> str:
-    """A report of one section that belongs to no run. The keys of its answer are the labels."""
-    images = {
-        figure.get_label(): base64.b64encode(pngs[key]).decode()
-        for key, figure in section.figures.items()
-    }
+    """A report of one section that belongs to no run. The keys of its answer are the labels.
+
+    It links to each table as NAME.csv, in the page's own folder.
+    """
     shown = {
         "name": "results",
-        "images": images,
-        "captions": {figure.get_label(): caption(figure) for figure in section.figures.values()},
-        "tables": {key: _table(table) for key, table in section.tables.items() if len(table)},
+        "figures": [
+            _figure(str(figure.get_label()), caption(figure), pngs[key])
+            for key, figure in section.figures.items()
+        ],
+        "tables": [_table(f"{key}.csv", rows) for key, rows in section.tables.items() if len(rows)],
         "entry": {"hardware": hardware, "parameters": details},
     }
-    return _render(
-        name=name, answer=section.answer, sections=[vars(section) | shown], limits=notes, alone=True
-    )
+    sections = [vars(section) | shown]
+    return _render(section.lead, section.answer, sections, name=name, limits=notes, alone=True)
 
 
-def _render(**values: Any) -> str:
+def _render(
+    lead: str, answer: dict[str, str], sections: list[dict[str, Any]], **values: Any
+) -> str:
     template = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True
     ).from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
-    return template.render(version=__version__, as_html=as_html, **values)
+    prose = [lead, *answer, *answer.values()]
+    for section in sections:
+        prose += [*section["findings"], *(figure["caption"] for figure in section["figures"])]
+    values |= {"lead": lead, "answer": answer, "sections": sections}
+    terms = terms_in(" ".join(prose))
+    return template.render(version=__version__, as_html=as_html, terms=terms, **values)

@@ -4,7 +4,7 @@ import base64
 import io
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -125,7 +125,8 @@ def median_by_size(axes: Axes, rows: pd.DataFrame, y: str, colour: Any, **look: 
     """A line through the medians, and a band for the middle half where repeats differ."""
     values = rows.groupby("size_bytes")[y]
     if len(middle := values.median()):
-        axes.plot(middle.index, middle, color=colour, ms=3.5, **look)
+        look.setdefault("ms", 3.5)
+        axes.plot(middle.index, middle, color=colour, **look)
         low, high = values.quantile(0.25), values.quantile(0.75)
         if (low < high).any():
             axes.fill_between(middle.index, low, high, color=colour, alpha=BAND_ALPHA, lw=0)
@@ -145,13 +146,6 @@ def colour(setting: str) -> Any:
 def marker(setting: str) -> str:
     """A shape for the protocol, since the shades of one hue are hard to tell apart."""
     return next((_MARKERS[part] for part in setting.split("/") if part in _MARKERS), "o")
-
-
-def policy_colour(policy: str) -> Any:
-    """That of the first thing that it changes. Many policies begin by sparing a call."""
-    words = (part.partition(" ")[0] for part in policy.split("; "))
-    first = next((word for word in words if word != "default"), "default")
-    return BUCKETS if first == "buckets" else colour(first) or ACCENT
 
 
 def palette(settings: Iterable[str]) -> dict[str, Any]:
@@ -189,3 +183,19 @@ def log_axis(axes: Axes, which: str) -> None:
 
 def legend_beside(axes: Axes, title: str | None = None) -> None:
     axes.legend(title=title, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
+
+
+def legend_above(axes: Axes, entries: Mapping[str, Any]) -> None:
+    """In one line, which leaves a figure its whole width."""
+    axes.legend(
+        list(entries.values()),
+        list(entries),
+        ncols=len(entries),
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        borderaxespad=0,
+        columnspacing=1,
+        handletextpad=0.3,
+        frameon=False,
+        fontsize=9,
+    )

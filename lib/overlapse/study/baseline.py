@@ -68,8 +68,9 @@ class Baseline(Phase[SweepParameters]):
         "How fast are collectives on an idle device, and is the default the fastest setting?"
     )
     _caveats = (
-        "Calls run back to back, so a single call, which also pays for its launch, takes longer.",
-        "Nothing else runs on the device, which is never so in training.",
+        "Calls are timed back to back. A single call takes longer, because it also pays for its "
+        "launch.",
+        "Nothing else runs on the device here. In training, compute does.",
     )
     _optional_figures = ("loss", "ring-and-tree")
     _parameter_type = SweepParameters
@@ -191,21 +192,36 @@ class Baseline(Phase[SweepParameters]):
             return pd.DataFrame()
         return (best["tree"] / best["ring"]).dropna().rename("ratio").reset_index()
 
+    def _answer(self) -> dict[str, str]:
+        if not self._beaten().any():
+            return {}
+        return {
+            "best": "The baseline times one collective on an idle device, so its best setting is "
+            "the one that moves data fastest. Beside compute, that setting may slow the step."
+        }
+
     def _findings(self) -> list[str]:
         findings = []
         for collective, curve in self._defaults().items():
             small, peak = curve.iloc[0], curve.sort_values("busbw_gb_s").iloc[-1]
             findings.append(
-                f"{collective}: {format_size(small.size_bytes)} takes {small.time_us:.1f} µs, and "
-                f"bus bandwidth peaks at {peak.busbw_gb_s:.2f} GB/s at "
+                f"{collective} takes {small.time_us:.1f} µs for {format_size(small.size_bytes)}, "
+                f"and its bus bandwidth peaks at {peak.busbw_gb_s:.2f} GB/s at "
                 f"{format_size(peak.size_bytes)}."
             )
-        findings += self._choice_findings() + self._bucket_advice()
+        reply, *choices = self._choice_findings()
+        findings = [" ".join([*findings[:1], reply]), *findings[1:], *choices]
+        findings += self._bucket_advice()
         if len(trees := self._tree_over_ring()):
             ahead = [format_size(size) for size in trees.loc[trees["ratio"] < 0.95, "size_bytes"]]
             findings.append(
-                f"Tree takes {geometric_mean(trees['ratio']):.2f}x the time of Ring over all "
-                f"sizes, and is 5% or more ahead at {', '.join(ahead) or 'no size'}."
+                f"For all-reduce, the tree algorithm takes {geometric_mean(trees['ratio']):.2f}x "
+                "as long as the ring, averaged over all sizes. "
+                + (
+                    f"It is at least 5% faster at {', '.join(ahead)}."
+                    if ahead
+                    else "At no size is it 5% faster."
+                )
             )
         if len(links := self.table("topology")):
             findings += [f"{row['what']}: {row['found']}." for row in links.to_dict("records")]
@@ -232,18 +248,17 @@ class Baseline(Phase[SweepParameters]):
     def _choice_findings(self) -> list[str]:
         choices = self.table("choices")
         if choices.empty:
-            return []
+            return ["No other setting was compared with the default."]
         findings = []
         for collective, rows in choices[choices["default_ran"] != ""].groupby(
             "collective", sort=False
         ):
             ran = list(zip(rows["size_bytes"], rows["default_ran"], strict=True))
             switches = [
-                f"{b} by {format_size(size)}" for (_, a), (size, b) in pairwise(ran) if a != b
+                f"{b} from {format_size(size)}" for (_, a), (size, b) in pairwise(ran) if a != b
             ]
-            findings.append(
-                f"For {collective} the default runs {', then '.join([ran[0][1], *switches])}."
-            )
+            runs = ", then ".join([ran[0][1], *switches])
+            findings.append(f"At the sizes measured for {collective}, the default runs {runs}.")
         beaten = choices[self._beaten()]
         how = "by 5% or more" if self._machine.source else "on fresh blocks"
         finding = (
@@ -252,13 +267,16 @@ class Baseline(Phase[SweepParameters]):
         if len(beaten):
             worst = beaten.sort_values("loss").iloc[-1]
             where = f"{worst.collective} of {format_size(worst.size_bytes)}"
-            finding += f", most for {where}: {worst.best}, {worst.loss:.2f}x"
-        if doubtful := int((~self._beaten() & ~(choices["loss"] <= 1.05)).sum()):
-            finding += (
-                f". At {doubtful} more, the blocks are too few or too noisy to confirm a lead of "
-                "over 5%"
+            most = (
+                f"The largest win is for {where}, where {worst.best} is {worst.loss:.2f}x as fast"
             )
-        return [*findings, f"{finding}."]
+            findings.insert(0, f"{most} as the default.")
+        if doubtful := int((~self._beaten() & ~(choices["loss"] <= 1.05)).sum()):
+            findings.append(
+                f"At {doubtful} more size{'s' * (doubtful > 1)} another setting may lead by over "
+                "5%, but the blocks are too few or too noisy to confirm it."
+            )
+        return [f"{finding}.", *findings]
 
     def _bucket_advice(self) -> list[str]:
         curve = self._defaults().get("all_reduce")
@@ -272,7 +290,7 @@ class Baseline(Phase[SweepParameters]):
             f"{math.ceil(4 * half / 2**20)} MiB or more should get 80% of it."
         )
         if _still_rising(curve) or curve["size_bytes"].max() < 8 * half:
-            advice += " The sizes end before the peak is sure, so take these as lower bounds."
+            advice += " Larger sizes may have a higher peak, so take these as lower bounds."
         return [advice]
 
 

@@ -54,8 +54,8 @@ class Contention(Phase[ContentionParameters]):
     _title = "Contention"
     _question = "How much do a collective and other work on the same device slow each other?"
     _caveats = (
-        "The stress is square matrix products, or one large buffer streamed into another. Rank 0's "
-        "stands for all.",
+        "The stress is square matrix products, or copies of one large buffer into another. Its "
+        "times are those of rank 0.",
         "Collectives run back to back here, so the work is slowed for all of the time. In training "
         "it is slowed only while one runs, which the iteration proxy shows.",
     )
@@ -80,7 +80,7 @@ class Contention(Phase[ContentionParameters]):
         limits = super()._section_limits()
         if self._machine.backend == "nccl":
             limits.append(
-                "Stress in the same process rests by running a one-thread kernel, which NVML "
+                "Stress in the same process pauses by running a one-thread kernel, which the GPU "
                 "counts as utilisation. `load_pct` and the power show the real load."
             )
         return limits
@@ -154,29 +154,32 @@ class Contention(Phase[ContentionParameters]):
         )
 
     def _findings(self) -> list[str]:
-        summary, findings = self.table("summary"), []
+        summary = self.table("summary")
         main = under_main_setting(summary)
+        findings = [_reply(main)]
         for (collective, stressor), rows in main.groupby(["collective", "stressor"]):
             largest = rows[rows["size_bytes"] == rows["size_bytes"].max()]
-            levels = "/".join(largest["stress"])
             overall = [
                 geometric_mean(own["slowdown"]) for _, own in rows.groupby("stress", sort=False)
             ]
-            loads = "/".join(f"{load:.0f}" for load in largest["load_pct"].dropna())
+            loads = _listed([f"{load:.0f}%" for load in largest["load_pct"].dropna()])
             finding = (
-                f"Under {levels} {stressor}{f', busy {loads}% of the time' if loads else ''}, "
-                f"{collective} takes {_each(overall)} its idle time over all sizes, and "
-                f"{_each(largest['slowdown'])} at {format_size(largest['size_bytes'].iloc[0])}."
+                f"Under {_listed(list(largest['stress']))} {stressor}"
+                f"{f' (busy {loads} of the time)' if loads else ''}, {collective} takes "
+                f"{_each(overall)} its idle time, averaged over all sizes. At "
+                f"{format_size(largest['size_bytes'].iloc[0])} it takes "
+                f"{_each(largest['slowdown'])}"
             )
             if largest["work_slowdown"].notna().all():
-                finding += (
-                    f" At that size the work takes {_each(largest['work_slowdown'])} its own."
-                )
-            findings.append(finding)
+                finding += f", and the work takes {_each(largest['work_slowdown'])} its time alone"
+            findings.append(f"{finding}.")
         findings += self._gentlest(summary)
         if "process" in self._p.stress_sources and self._machine.gpu and not self._machine.source:
             state, how = ("on", "ran beside") if self._machine.mps else ("off", "took turns with")
-            findings.append(f"MPS was {state}, so the other process {how} the ranks.")
+            findings.append(
+                f"MPS, which lets processes use a GPU at once, was {state}. So the other process "
+                f"{how} the ranks."
+            )
         if self._machine.source:
             return findings + list(self._rows("notes").get("text", []))
         findings += stall_findings(self.table("samples").query("stress == 'idle'"))
@@ -190,12 +193,39 @@ class Contention(Phase[ContentionParameters]):
             if len(rows) > 1:
                 least, most = rows.iloc[0], rows.iloc[-1]
                 findings.append(
-                    f"The largest {collective} slows high {stressor} least under {least.setting} "
-                    f"({least.work_slowdown:.2f}x), and most under {most.setting} "
-                    f"({most.work_slowdown:.2f}x)."
+                    f"Beside the largest {collective}, high "
+                    f"{stressor} takes {least.work_slowdown:.2f}x as long as alone under "
+                    f"{least.setting}, and {most.work_slowdown:.2f}x under {most.setting}."
                 )
         return findings
 
 
+def _reply(main: pd.DataFrame) -> str:
+    """For the first collective, under the highest stress."""
+    rows = main[main["stress"] == main["stress"].iloc[-1]]
+    rows = rows[rows["collective"] == rows["collective"].iloc[0]]
+    worst = rows.sort_values("slowdown").iloc[-1]
+    largest = rows[rows["size_bytes"] == rows["size_bytes"].max()]
+    text = (
+        f"Under {worst.stress} stress, {worst.collective} of "
+        f"{format_size(largest['size_bytes'].iloc[0])} takes {_span(largest['slowdown'])} as long "
+        "as on an idle device"
+    )
+    if largest["work_slowdown"].notna().all():
+        text += f", and the work beside it takes {_span(largest['work_slowdown'])} as long as alone"
+    if worst.size_bytes < largest["size_bytes"].iloc[0]:
+        text += f". Smaller messages suffer more: {worst.slowdown:.1f}x at "
+        text += format_size(worst.size_bytes)
+    return f"{text}."
+
+
+def _span(ratios: pd.Series) -> str:
+    return " to ".join(dict.fromkeys(f"{ratio:.1f}x" for ratio in (ratios.min(), ratios.max())))
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
 def _each(ratios: Any) -> str:
-    return "/".join(f"{ratio:.2f}" for ratio in ratios) + "x"
+    return _listed([f"{ratio:.2f}x" for ratio in ratios])

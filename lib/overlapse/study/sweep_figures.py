@@ -17,6 +17,7 @@ from matplotlib.patches import Patch
 
 from overlapse.core.collectives import COLLECTIVES, format_size
 from overlapse.results import style
+from overlapse.study.parameters import STRESS_KINDS, STRESS_SOURCES
 from overlapse.study.sweeps import CELL, under_main_setting
 
 _MOST_COLUMNS = 25
@@ -41,14 +42,17 @@ def _curves(
     hue: str,
     colours: Mapping[str, Any],
     *,
+    caption: str,
     most_columns: int = 3,
     add: Callable[[str, Axes], None] | None = None,
 ) -> Figure:
     """A titled panel for each table of samples, and one legend. `add` draws more on each panel."""
     columns = min(most_columns, len(panels))
-    cell = (11, 3.1) if columns > 1 else (9, 3.7)
-    label = _LABELS[y]
-    with style.grid(title, hardware, panels, label, columns, cell, sharey=True) as (figure, cells):
+    cell = (10, 2.8) if columns > 1 else (9, 3.7)
+    shared = y == "time_us" or hue == "stress"  # Collectives differ too much in bandwidth.
+    with style.grid(
+        title, hardware, panels, _LABELS[y], columns, cell, caption=caption, sharey=shared
+    ) as (figure, cells):
         entries: dict[str, Any] = {}
         for (name, samples), axes in zip(panels.items(), cells, strict=True):
             _lines(axes, samples, y, hue, colours)
@@ -62,19 +66,36 @@ def _curves(
             entries["middle half\nof repeats"] = Patch(
                 color=style.INK, alpha=style.BAND_ALPHA, lw=0
             )
-        figure.legend(entries.values(), entries, loc="outside right center", frameon=False)
+        place: dict[str, Any] = {"loc": "outside right upper", "frameon": False}
+        figure.legend(entries.values(), entries, title=f"\n{hue.capitalize()}", **place)
     return figure
 
 
 def _lines(axes: Axes, rows: pd.DataFrame, y: str, hue: str, colours: Mapping[str, Any]) -> None:
     for name, colour in colours.items():
-        look = {"marker": style.marker(name), "ls": ":" if name.endswith("ch") else "-"}
+        look: dict[str, Any] = {"marker": style.marker(name), "ls": "-"}
+        if name.endswith("ch"):
+            look["ls"] = ":"
+        if name == "default" and y != "time_us" and len(colours) > 1:
+            look |= {"ls": "", "ms": 6.5, "mfc": "none"}  # A line would hide the one that it picks.
         on_top = 3 if name in ("default", "idle") else 2
         own = rows[rows[hue] == name]
         style.median_by_size(axes, own, y, colour, label=name, zorder=on_top, **look)
     least, most = (round(math.log2(size)) for size in rows["size_bytes"].agg(["min", "max"]))
-    style.size_axis(axes, [2**n for n in range(most, least - 1, -(1 + (most - least) // 5))])
+    style.size_axis(axes, [2**n for n in range(most, least - 1, -(1 + (most - least) // 4))])
     axes.tick_params(axis="x", labelsize=8)
+
+
+def _key(figure: Figure, label: str) -> None:
+    """A colour bar for the figure's heatmaps, which share their scale."""
+    image, maps = figure.axes[0].images[0], list(figure.axes)
+    shrink = min(1, 3 / figure.get_figheight())
+    bar = figure.colorbar(image, ax=maps, shrink=shrink, anchor=(0, 1), pad=0.015, label=label)
+    top = image.get_clim()[1]
+    ticks = [1, 1.2, 1.5, 2, 3, 4] if top < 5 else [1, 2, 5, 10, 20, 50, 100, 1000]
+    ticks = [tick for tick in ticks if tick <= top]
+    bar.set_ticks(ticks, labels=[f"{tick:g}" for tick in ticks])
+    bar.minorticks_off()
 
 
 def _heatmap(
@@ -103,7 +124,12 @@ def _heatmap(
 
 
 def latency(samples: pd.DataFrame, model: pd.DataFrame, hardware: str) -> Figure:
-    title = "Time by size, beside the model: a latency plus size over a bandwidth"
+    title = "Time of one call by message size"
+    caption = (
+        "Both axes are logarithmic. Where a line is flat, a call's time is nearly all fixed "
+        "latency, and where it rises, bandwidth sets the time. The dashed model is time = latency "
+        "+ size / bandwidth, fitted to the points."
+    )
     default = samples[samples["setting"] == "default"]
     panels = _by_collective(default if len(default) else samples)
 
@@ -114,7 +140,9 @@ def latency(samples: pd.DataFrame, model: pd.DataFrame, hardware: str) -> Figure
         axes.plot(sizes, times, "--", color=style.GREY, lw=1.2, label="model")
 
     colours = style.palette(samples["setting"])
-    return _curves(title, hardware, panels, "time_us", "setting", colours, add=fitted)
+    return _curves(
+        title, hardware, panels, "time_us", "setting", colours, caption=caption, add=fitted
+    )
 
 
 def bandwidth_by_setting(samples: pd.DataFrame, hardware: str) -> Figure:
@@ -123,11 +151,21 @@ def bandwidth_by_setting(samples: pd.DataFrame, hardware: str) -> Figure:
     medians = samples.groupby(CELL)["time_us"].transform("median")
     best = medians.groupby([samples["collective"], samples["size_bytes"], pair]).transform("min")
     shown = samples.assign(setting=pair)[medians == best]
-    title = "Bus bandwidth by size"
+    caption = (
+        "Higher is faster, and each panel has its own scale. Bus bandwidth is a call's size over "
+        "its time, scaled so that it can be compared with a link's speed."
+    )
+    if pair.nunique() > 1 and "default" in set(pair):
+        caption += (
+            " Each line is one forced setting, and the black circles are the default. So the line "
+            "that runs through the circles is what the default amounts to, and a line above them "
+            "beats it. A panel with circles alone was timed under the default only."
+        )
     if len(shown) < len(samples):
-        title += ", each at its best channel count"
-    colours = style.palette(shown["setting"])
-    return _curves(title, hardware, _by_collective(shown), "busbw_gb_s", "setting", colours)
+        caption += " At each size, a line shows the fastest of the channel counts that were tried."
+    title, colours = "Bus bandwidth by message size", style.palette(shown["setting"])
+    panels = _by_collective(shown)
+    return _curves(title, hardware, panels, "busbw_gb_s", "setting", colours, caption=caption)
 
 
 def loss(choices: pd.DataFrame, hardware: str) -> Figure:
@@ -136,19 +174,32 @@ def loss(choices: pd.DataFrame, hardware: str) -> Figure:
     cells, rows = choices.groupby(["collective", sizes]), list(_by_collective(choices))
     table, beaten = (cells[name].max().unstack().loc[rows] for name in ("loss", "beaten"))
     top = max([1, *choices.loc[choices["beaten"], "loss"]])
-    title = "The default's time, as a multiple of the best setting's, in colour where it is beaten"
-    with style.canvas(title, hardware, (10, 1.7 + 0.4 * len(rows))) as (figure, axes):
+    title = "Where another setting beats the default"
+    caption = (
+        "Each number is the default's time divided by the best setting's, so 1.20 means that the "
+        "default takes 20% longer. A cell is coloured only where the difference is beyond noise. "
+        "Blank cells were not timed. The table `choices` names the best setting for each cell."
+    )
+    size = (11, 1.9 + 0.4 * len(rows))
+    with style.canvas(title, hardware, size, caption=caption) as (figure, axes):
         axes.set_xlabel(_heatmap(axes, table, top, 2, beaten.eq(True)))
+        _key(figure, "Default over best (x)")
     return figure
 
 
 def ring_and_tree(ratios: pd.DataFrame, hardware: str) -> Figure:
-    title = "All-reduce: Tree's time over Ring's, each at its best setting"
-    with style.canvas(title, hardware, (9, 3.6)) as (figure, axes):
-        axes.plot(ratios["size_bytes"], ratios["ratio"], "o-", color=style.colour("tree"))
-        axes.axhline(1, color=style.colour("ring"), lw=1.2)
+    title = "All-reduce: the tree algorithm against the ring"
+    caption = (
+        "Each point is the tree's time divided by the ring's, each with its fastest protocol and "
+        "channel count at that size. Above the blue line the ring is faster, and below it the tree."
+    )
+    with style.canvas(title, hardware, (9, 3.6), caption=caption) as (figure, axes):
+        colour = style.colour("tree")
+        axes.plot(ratios["size_bytes"], ratios["ratio"], "o-", color=colour, label="tree")
+        axes.axhline(1, color=style.colour("ring"), lw=1.2, label="ring")
+        style.legend_beside(axes)
         style.size_axis(axes, ratios["size_bytes"])
-        axes.set_ylabel("Ratio (x); below 1, Tree is faster")
+        axes.set_ylabel("Time over the ring's (x)")
     return figure
 
 
@@ -162,10 +213,28 @@ def bandwidth_by_stress(samples: pd.DataFrame, hardware: str) -> Figure:
         for (collective, stressor), _ in stressed.groupby(["collective", "stressor"])
     }
     title = "Bus bandwidth under stress"
-    return _curves(title, hardware, panels, "busbw_gb_s", "stress", style.STRESS, most_columns=2)
+    caption = (
+        "Stress is other work on the same device while the collective runs, and its level is how "
+        "much of the time that work is busy. Higher is faster, so the gap below the black line is "
+        "the bandwidth that the stress costs."
+    )
+    if stressed["stressor"].str.contains("-bound").any():
+        caption += " Compute-bound stress multiplies matrices, and memory-bound stress copies data."
+    return _curves(
+        title,
+        hardware,
+        panels,
+        "busbw_gb_s",
+        "stress",
+        style.STRESS,
+        caption=caption,
+        most_columns=2,
+    )
 
 
-def _ratios(summary: pd.DataFrame, column: str, title: str, hardware: str, digits: int) -> Figure:
+def _ratios(
+    summary: pd.DataFrame, column: str, title: str, caption: str, hardware: str, digits: int
+) -> Figure:
     """For each stress: the default at every level, and every other setting at the highest."""
     top = summary["stress"].iloc[-1]
     is_main = summary.index.isin(under_main_setting(summary).index)
@@ -180,32 +249,63 @@ def _ratios(summary: pd.DataFrame, column: str, title: str, hardware: str, digit
     heights = [len(table) for table in tables.values()]
     size = (9, 1.2 + 0.7 * len(tables) + 0.25 * sum(heights))
     grid: dict[str, Any] = {"nrows": len(tables), "squeeze": False, "height_ratios": heights}
-    with style.canvas(title, hardware, size, **grid) as (figure, cells):
+    caption += (
+        " Darker is worse. Each row is a setting and a level of stress, and each panel a kind of "
+        "stress. Blank cells were not timed, as where NCCL uses fewer channels than asked."
+    )
+    with style.canvas(title, hardware, size, caption=caption, **grid) as (figure, cells):
         for (name, table), axes in zip(tables.items(), cells.flat, strict=True):
             label = _heatmap(axes, table, rows[column].max(), digits)
             axes.set_title(name, loc="left", fontsize=10)
         cells.flat[-1].set_xlabel(label)
+        _key(figure, "Slowdown (x)")
     return figure
 
 
 def slowdown(summary: pd.DataFrame, hardware: str) -> Figure:
-    title = "The collective's time under stress, as a multiple of its idle time"
-    return _ratios(summary, "slowdown", title, hardware, 1)
+    title = "How much other work slows a collective"
+    caption = (
+        "Each number is the collective's time under stress, divided by its time on an idle device "
+        "with the same setting."
+    )
+    return _ratios(summary, "slowdown", title, caption, hardware, 1)
 
 
 def work_slowdown(summary: pd.DataFrame, hardware: str) -> Figure:
-    title = "The work's time beside a collective, as a multiple of its time alone"
-    return _ratios(summary, "work_slowdown", title, hardware, 2)
+    title = "How much a collective slows other work"
+    caption = (
+        "Each number is the time that the stress work takes while collectives run beside it, "
+        "divided by its time alone."
+    )
+    return _ratios(summary, "work_slowdown", title, caption, hardware, 2)
 
 
 def telemetry(table: pd.DataFrame, hardware: str) -> Figure:
-    title = "The first GPU under each stress in turn, read after the timings"
-    with style.canvas(title, hardware, (9, 6), nrows=3, sharex=True) as (figure, rows):
-        for (column, label), axes in zip(_TELEMETRY.items(), rows, strict=True):
-            for level, colour in style.STRESS.items():
-                own = table[table["stress"] == level]
-                axes.scatter(own["time_s"], own[column], s=8, color=colour, lw=0, label=level)
-            axes.set_ylabel(label)
-        rows[-1].set_xlabel("Time (s)")
-        style.legend_beside(rows[0], "Stress")
+    kinds, sources = table["stress_kind"].map(STRESS_KINDS), table["stress_source"]
+    stressor = (": " + kinds + ", " + sources.map(STRESS_SOURCES)).fillna("")
+    groups = list(table.groupby(table["stress"] + stressor, sort=False))
+    title = "The state of the first GPU under each stress"
+    caption = (
+        "Each row is one stress, run by itself after the timings. The GPU's readings lag by about "
+        "a second, so the early ones still show the row above. A clock that falls while the power "
+        "is high means that the GPU has reached its power limit. Utilisation counts any running "
+        "kernel, so it can read 100% under a light load."
+    )
+    size = (10, 1.9 + 0.27 * len(groups))
+    with style.canvas(title, hardware, size, caption=caption, ncols=3, sharey=True) as made:
+        figure, panels = made
+        for (column, label), axes in zip(_TELEMETRY.items(), panels, strict=True):
+            for row, (_, own) in enumerate(groups):
+                colour, values = style.STRESS[own["stress"].iloc[0]], own[column].astype(float)
+                each = axes.scatter(
+                    values, [row] * len(own), s=9, color=style.GREY, alpha=0.4, lw=0
+                )
+                late = values.tail(max(1, len(own) // 3)).median()
+                settled = axes.scatter(late, row, s=40, color=colour, zorder=3)
+            axes.set_xlabel(label)
+        panels[0].set_yticks(range(len(groups)), [name for name, _ in groups], fontsize=8)
+        panels[0].set_ylim(len(groups) - 0.5, -0.5)
+        style.legend_above(panels[0], {"one reading": each, "median of the last third": settled})
+        panels[0].get_legend().set_in_layout(False)
+        panels[0].set_title(" ")  # Room for the key, which is wider than its panel.
     return figure

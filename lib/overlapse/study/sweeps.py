@@ -56,8 +56,8 @@ def check_findings(checks: pd.DataFrame, skipped: pd.DataFrame | None = None) ->
         largest = checks[narrower].groupby(checks["setting"].str.rpartition("/")[2], sort=False)
         ends = [f"{name} up to {format_size(n)}" for name, n in largest["size_bytes"].max().items()]
         findings.append(
-            "Not timed where NCCL uses fewer channels than asked, as it does for some small "
-            f"messages: {', '.join(ends)}."
+            "NCCL gives small messages fewer channels than asked, so these channel counts were "
+            f"not timed: {', '.join(ends)}."
         )
     if skipped is not None and len(skipped):
         first = format_size(skipped["size_bytes"].min())

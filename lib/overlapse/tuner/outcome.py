@@ -64,7 +64,8 @@ class Outcome:
             lines["At launch"] = f"{probes[-1]['text']} It comes on top of any speed-up above."
         lines["Changes"] = "\n".join(changes(policy))
         if policy.knobs and (taken := adopted.get("memory_bytes")) is not None:
-            lines["Memory"] = f"Up to {taken / 2**30:.2g} GiB more a rank." if taken else "No more."
+            more = f"Up to {taken / 2**30:.2g} GiB more a rank."
+            lines["Memory"] = more if taken else "No more than without the policy."
         if lines["Changes"]:
             file = shlex.quote(str(self._run.policy_file))
             lines["To use it"] = f"overlapse apply {file} -- COMMAND"
@@ -107,7 +108,7 @@ class Outcome:
             )
         keep = "The starting policy stays" if policy.rules or policy.knobs else "Keep the default"
         if policy == Policy(variables=policy.variables) != Policy():
-            keep = "Only the variables below"
+            keep = "Use only the launch-time variables"
         if told and told[-1]["event"] == "revert" and (policy.rules or policy.knobs):
             return f"Not measured for the policy as it is now. {told[-1]['text']}"
         if told and told[-1]["event"] != "search":

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -15,6 +17,7 @@ from overlapse.plugin.policy_file import read_policy
 from overlapse.plugin.settings import Policy
 from overlapse.results import pairs
 from overlapse.results.base import Results
+from overlapse.tuner.describe import in_a_line, tuned_things
 from overlapse.tuner.figures import job_figure, search_figure
 from overlapse.tuner.online.journal import PART
 from overlapse.tuner.outcome import BLOCK, DECISION, TIMES, VERDICTS, Outcome
@@ -32,7 +35,10 @@ class TunedJob(Results):
     _optional_figures = ("steps", "search")
     _title = "Tuned job"
     _question = "Which policy makes this job's step shortest?"
-    _caveats = ("The policy fits this job's model, batch and machine.",)
+    _caveats = (
+        "The policy was found for this model, batch size and machine. After changing one of them, "
+        "check it again with `overlapse tune --start`.",
+    )
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         run = Run.existing(folder)
@@ -74,7 +80,7 @@ class TunedJob(Results):
             marks = {d["step"]: d["event"] for d in self._events(*VERDICTS, "freeze")}
             figures["steps"] = lambda: job_figure(self._blocks, marks, self.hardware)
         if len(self._search()):
-            figures["search"] = lambda: search_figure(self._search(), self.hardware)
+            figures["search"] = lambda: search_figure(self._search(), self._winner(), self.hardware)
         return figures
 
     def _decision_table(self) -> pd.DataFrame:
@@ -86,24 +92,67 @@ class TunedJob(Results):
         ]
         return pd.DataFrame(rows, columns=[*DECISION, "speedup", "speedup_low", "speedup_high"])
 
-    def _search(self) -> pd.DataFrame:
-        """The last search alone, since an earlier one had another workload."""
+    def _since_search(self) -> pd.DataFrame:
+        """The blocks since the last search began. An earlier one had another workload."""
         since = max([0, *(decision["step"] for decision in self._events("search"))])
-        blocks = self._blocks
-        rows = blocks[blocks["stage"].isin(_SEARCHING) & (blocks["step"] >= since)]
-        return pairs.by_policy(rows)
+        return self._blocks[self._blocks["step"] >= since]
+
+    def _search(self) -> pd.DataFrame:
+        blocks = self._since_search()
+        return pairs.by_policy(blocks[blocks["stage"].isin(_SEARCHING)])
+
+    def _winner(self) -> str | None:
+        """The policy that the last search sent to be confirmed."""
+        sent = self._since_search().query("stage == 'confirm' and policy != 'default'")
+        return next(iter(sent["policy"]), None)
+
+    def _adopted(self) -> dict[str, Any]:
+        """The decision for the policy that is still in force, if there is one."""
+        return next((d for d in self._events(*VERDICTS)[-1:] if d["event"] == "adopt"), {})
+
+    def _lead(self) -> str:
+        policy, adopted = self.policy, self._adopted()
+        where = f"The job ran on {self.hardware}."
+        if not adopted:
+            if policy.variables and not (policy.rules or policy.knobs):
+                return (
+                    "overlapse chose launch-time variables that make NCCL's collectives faster, "
+                    f"and confirmed no further gain while this job trained. {where}"
+                )
+            return f"overlapse has no confirmed speed-up for this job. {where}"
+        gain = adopted["speedup"]["value"]
+        times = ""
+        if before_ms := adopted.get("default_ms"):
+            times = f", from {before_ms:.4g} ms to {before_ms / gain:.4g} ms"
+        lead = f"Tuning made this job's step {gain:.3f}x as fast{times}."
+        if things := tuned_things(replace(policy, variables=())):
+            lead += f" It changed {things}."
+        if policy.variables:
+            lead += " The gain from NCCL's launch-time variables comes on top of that."
+        return f"{lead} {where}"
 
     def _answer(self) -> dict[str, str]:
-        return self._outcome.answer()
+        answer = self._outcome.answer()
+        if "To use it" in answer:
+            return {"Next, use the policy": answer.pop("To use it")} | answer
+        return {"Next, find what is slow": "overlapse profile -- COMMAND"} | answer
+
+    def _reply(self) -> str:
+        if not (adopted := self._adopted()):
+            return self._outcome.answer()["Speed-up"]
+        return (
+            f"The policy adopted at step {adopted['step']} ran {Ratio(**adopted['speedup'])} as "
+            f"fast as the default. It is: {in_a_line(replace(self.policy, variables=()))}."
+        )
 
     def _findings(self) -> list[str]:
         status, blocks = self.exit_status, self._blocks
         ending = "has not been seen to end" if status is None else f"ended with status {status}"
-        findings = [f"The job made {self._outcome.steps} steps and {ending}."]
+        findings = [self._reply(), f"The job made {self._outcome.steps} steps and {ending}."]
         findings += [d["text"] for d in self._events("step")[:1] + self._events("note")[:3]]
         for stage, words in (
-            ("settled", "Once settled, a"),
-            ("frozen", "With no more switches, a"),
+            ("settled", "Once the tuner had settled on a policy, a"),
+            ("frozen", "Once the tuner had stopped switching policies, a"),
         ):
             if len(rows := blocks[(blocks["stage"] == stage) & blocks["step_ms"].notna()]):
                 text = f"{words} step took {rows['step_ms'].median():.4g} ms."
@@ -119,14 +168,16 @@ class TunedJob(Results):
         findings += [
             f"Step {d['step']}: {d['text']}"
             for d in self._events(*VERDICTS, "probe", "advice", "freeze", "stop")[-5:]
+            if d != self._adopted()
         ]
         if checks := [d["speedup"]["value"] for d in self._events("recheck")]:
             findings.append(
-                f"{len(checks)} re-checks gave {min(checks):.3f}x to {max(checks):.3f}x."
+                f"{len(checks)} later checks against the default gave {min(checks):.3f}x to "
+                f"{max(checks):.3f}x."
             )
         if missed := self._events("missed"):
             findings.append(
-                f"{len(missed)} switches were put off because the ranks were not level. "
-                f"The last, at step {missed[-1]['step']}: {missed[-1]['text']}"
+                f"{len(missed)} switches of policy were put off, because the ranks had not reached "
+                f"the same call. The last, at step {missed[-1]['step']}: {missed[-1]['text']}"
             )
         return findings

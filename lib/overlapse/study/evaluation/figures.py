@@ -17,13 +17,27 @@ _LOOKS = {
     "online": (style.ACCENT, "o"),
     "oracle": (style.INK, "*"),
 }
+_MEANINGS = {
+    "best bandwidth": "picks what is fastest on an idle device",
+    "channel cap": "gives every call the same channel count",
+    "static": "is the tuner notebook's search",
+    "epsilon-greedy": "runs the best policy so far, and now and then a random one",
+    "online": "is what `overlapse tune` does",
+    "oracle": "times every policy at length, which no real job could afford",
+}
 
 
 def speedups(table: pd.DataFrame, hardware: str) -> Figure:
     rows = {name: row for row, name in enumerate(table["workload"].unique())}
     methods = list(table["method"].unique())
-    title = "Speed-up over the default on fresh blocks, with 95% intervals"
-    with style.canvas(title, hardware, (9, 1.6 + 0.7 * len(rows))) as (figure, axes):
+    title = "Speed-up of each method's policy over the default"
+    caption = (
+        "Each point is timed on fresh blocks, and its bar is the 95% interval. To the right of the "
+        "line at 1 is faster than the default. A proxy's name gives the matrix products in a "
+        "layer, their size, and the size of the all-reduce."
+    ) + "".join(f" `{method}` {_MEANINGS[method]}." for method in methods)
+    size = (9, 1.6 + 0.7 * len(rows))
+    with style.canvas(title, hardware, size, caption=caption) as (figure, axes):
         for number, method in enumerate(methods):
             own, (colour, marker) = table[table["method"] == method], _LOOKS[method]
             errors = [own["speedup"] - own["speedup_low"], own["speedup_high"] - own["speedup"]]
@@ -44,7 +58,12 @@ def cost_removed(table: pd.DataFrame, hardware: str) -> Figure:
     known = table.dropna(subset="cost_removed_pct")
     title = "Share of communication's cost to the step that a policy removes"
     size = (9, 1.8 + 0.6 * known["workload"].nunique())
-    with style.canvas(title, hardware, size) as (figure, axes):
+    caption = (
+        "Communication's cost is the default's step time less that of compute alone. At 100% a "
+        "policy has removed all of it, and below 0 it has made the step slower. Workloads with no "
+        "measurable cost are left out."
+    )
+    with style.canvas(title, hardware, size, caption=caption) as (figure, axes):
         if len(known):
             colours = {method: colour for method, (colour, _) in _LOOKS.items()}
             sns.barplot(
@@ -68,7 +87,13 @@ def learning(table: pd.DataFrame, curves: pd.DataFrame, hardware: str) -> Figure
     rows = math.ceil((len(workloads) + 1) / columns)
     title = "Learning curves: time saved against the default, in steps"
     grid: dict[str, Any] = {"nrows": rows, "ncols": columns, "squeeze": False}
-    with style.canvas(title, hardware, (10, 1 + 2.2 * rows), **grid) as (figure, panels):
+    caption = (
+        "Each line adds up the time that a method has saved since the job began, counted in steps "
+        "of the default. It falls while the method tries slow policies, and where it rises above "
+        "0 the tuning has paid for itself. The oracle runs the best policy from the first step."
+    )
+    size = (10, 1 + 2.2 * rows)
+    with style.canvas(title, hardware, size, caption=caption, **grid) as (figure, panels):
         for workload, axes in zip(workloads, panels.flat, strict=False):
             for method, own in curves[curves["workload"] == workload].groupby("method"):
                 look = {"color": _LOOKS[str(method)][0], "ls": ":" if method == "oracle" else "-"}

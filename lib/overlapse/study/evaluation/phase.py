@@ -32,13 +32,14 @@ class Evaluation(Phase[EvaluationParameters]):
     _title = "Evaluation"
     _question = "How close does tuning come to the best possible policy, and what does it cost?"
     _caveats = (
-        "The oracle is the best of a finite grid under noise, so on fresh blocks another method "
-        "can come out ahead of it.",
-        "Each learner runs once on each workload: the intervals cover the timing of the policy "
-        "that it chose, and not its luck in choosing.",
-        "Time lost and saved charges each step its policy's time in paired blocks. The tuner's "
-        "own time on the host is listed apart: it adds to that only in a host-bound step.",
-        "FSDP2 cannot step without communicating, so it has no share of the cost removed.",
+        "The oracle picks from a finite list by noisy timings, so on fresh blocks another method "
+        "can beat it.",
+        "Each online method runs once on each workload. So the intervals cover the timing of the "
+        "policy that it chose, but not its luck in choosing.",
+        "To add up time lost and saved, each step counts with its policy's time from paired "
+        "blocks. The tuner's own time on the host is listed separately, because it lengthens a "
+        "step only if the GPU is waiting for the host.",
+        "FSDP2 cannot run a step without communicating, so its cost of communication is unknown.",
     )
     _parameter_type = EvaluationParameters
     _task = "overlapse.study.evaluation.in_ranks:evaluate"
@@ -165,6 +166,14 @@ class Evaluation(Phase[EvaluationParameters]):
     def _answer(self) -> dict[str, str]:
         return {"evaluation": self._findings()[0]}
 
+    def _lead(self) -> str:
+        return (
+            f"Over {len(self._workloads)} test workloads, tuning while they ran made a step "
+            f"{self._suite_ratio('default', 'online').value:.3f}x as fast on average, on "
+            f"{self.hardware}. They are proxies and small models, so your own job will gain more "
+            "or less."
+        )
+
     def _findings(self) -> list[str]:
         summary, learning = self.table("summary").set_index("method"), self.table("learning")
         online = self.table("speedups").query("method == 'online'").set_index("workload")
@@ -173,20 +182,24 @@ class Evaluation(Phase[EvaluationParameters]):
         gap = self._suite_ratio("online", "oracle")
         hindsight = self.table("speedups").groupby("workload")["speedup"].max()
         findings = [
-            f"Over {len(online)} workloads the online tuner's policies are "
-            f"{self._suite_ratio('default', 'online')} as fast as the default, in the geometric "
-            f"mean. The others: {', '.join(others)}.",
-            f"It wins beyond noise on {(online['speedup_low'] > 1).sum()} of them. Its best is "
-            f"{online['speedup'].idxmax()} at {online['speedup'].max():.3f}x, and its worst "
-            f"{online['speedup'].idxmin()} at {online['speedup'].min():.3f}x.",
+            f"The online tuner's policies are {self._suite_ratio('default', 'online')} as fast as "
+            f"the default, in the geometric mean over {len(online)} workloads. Their steps take "
+            f"{gap.value:.3f}x as long as under the best known policy, the oracle's. Searching "
+            f"makes the first {self._p.budget} steps {ours['lost_pct'].mean():.1f}% longer than "
+            "the oracle's.",
+            f"The other methods' speed-ups: {', '.join(others)}.",
+            f"The online tuner wins beyond noise on {(online['speedup_low'] > 1).sum()} of the "
+            f"workloads. Its best is {online['speedup'].idxmax()} at "
+            f"{online['speedup'].max():.3f}x, and its worst {online['speedup'].idxmin()} at "
+            f"{online['speedup'].min():.3f}x.",
             f"It settles by step {ours['settled_step'].max():.0f}, on policies whose steps take "
-            f"{gap} the time of the oracle's.",
-            "Taking each workload's best method after the fact, which flatters by the noise, "
-            f"would give {geometric_mean(hindsight):.3f}x.",
-            f"In {self._p.budget} steps it takes {ours['lost_pct'].mean():.1f}% longer than the "
-            f"oracle would, and epsilon-greedy {theirs['lost_pct'].mean():.1f}%, in the mean.",
-            f"Once settled it uses {ours['settled_host_pct'].max():.2f}% of the time on the host, "
-            f"as watched on {self._p.workloads[0]}.",
+            f"{gap} as long as the oracle's.",
+            "Picking each workload's best method afterwards would give "
+            f"{geometric_mean(hindsight):.3f}x. That figure also counts lucky timings.",
+            f"Epsilon-greedy's search makes the first {self._p.budget} steps "
+            f"{theirs['lost_pct'].mean():.1f}% longer than the oracle's, on average.",
+            f"Once settled, the online tuner uses {ours['settled_host_pct'].max():.2f}% of the "
+            f"time on the host, as measured on {self._p.workloads[0]}.",
         ]
         if len(paid := ours["payback_step"].dropna()):
             findings.append(

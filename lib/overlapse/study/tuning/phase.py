@@ -1,5 +1,6 @@
 """Phase 4: a policy chosen by step time, confirmed on fresh blocks and verified in a new launch."""
 
+import shlex
 from pathlib import Path
 
 import pandas as pd
@@ -10,10 +11,10 @@ from overlapse.plugin.policy_file import parse_policy, write_policy
 from overlapse.plugin.settings import Policy, Setting
 from overlapse.results import pairs
 from overlapse.results.base import Figures, Tables
-from overlapse.results.report import policy_answer
 from overlapse.study import replay
 from overlapse.study.parameters import TuningParameters
 from overlapse.study.phase import Phase
+from overlapse.tuner.describe import changes, in_a_line, tuned_things
 from overlapse.tuner.figures import search_figure, speedups_figure
 
 _CANDIDATE = "candidate.conf"
@@ -37,12 +38,12 @@ class Tuning(Phase[TuningParameters]):
     _title = "Tuner"
     _question = "Which policy makes the step shortest, and does it hold on fresh samples?"
     _layer_limit = (
-        "The policy fits this proxy's sizes and compute on this machine. Another balance of the "
-        "two can want another policy."
+        "The policy was found for this proxy on this machine. A step with more or less compute "
+        "beside its collectives may need another."
     )
     _caveats = (
-        "The search's times are rough, from short blocks and for some policies from one. Only the "
-        "confirmation and the new launch count.",
+        "The search's times are rough, because its blocks are short and some policies get only "
+        "one. Rely on the confirmation and the new launch.",
     )
     _optional_figures = ("replay", "search")
     _parameter_type = TuningParameters
@@ -119,11 +120,10 @@ class Tuning(Phase[TuningParameters]):
             if arm in (times := self._times(stage))
         }
         figures = replay.figures(self._replayed, self._times("confirm"), self.hardware)
-        figures["speedup"] = lambda: speedups_figure(
-            self._speedups(), blocks, str(self._candidate()), self.hardware
-        )
+        figures["speedup"] = lambda: speedups_figure(self._speedups(), blocks, self.hardware)
         if len(self._search()):
-            figures["search"] = lambda: search_figure(self._search(), self.hardware)
+            winner = str(self._candidate())
+            figures["search"] = lambda: search_figure(self._search(), winner, self.hardware)
         return figures
 
     def _samples(self) -> pd.DataFrame:
@@ -161,14 +161,54 @@ class Tuning(Phase[TuningParameters]):
         ]
         return pd.DataFrame(rows, columns=["call", "intended", "nccl_ran", "default_ran", "agrees"])
 
+    def _in_words(self, policy: Policy) -> str:
+        return " ".join(changes(policy, per_step=True)) or "The default."
+
+    def _lead(self) -> str:
+        what = replay.stand_in(self._p, self._replayed, self._times("confirm"))
+        if objection := self._objection():
+            return (
+                f"Tuning found no policy that makes the step faster on {self.hardware}: "
+                f"{objection}. {what}"
+            )
+        gain = self._speedups()["new launch"].value
+        before_ms = self._times("verify")["default"].median()
+        return (
+            f"Tuning {tuned_things(self.policy)} made the step {gain:.3f}x as fast, from "
+            f"{before_ms:.3g} ms to {before_ms / gain:.3g} ms, on {self.hardware}. {what}"
+        )
+
+    def _best(self) -> str:
+        """Why this section's winner may not be another section's."""
+        if self._objection():
+            return "The tuner keeps the default, since it confirmed no gain on fresh blocks."
+        how = "The tuner compares bucket sizes in longer blocks"
+        if self.policy.rules:
+            how = (
+                "The tuner leaves the bucket size alone here, and can give each call of a step its "
+                "own setting. It uses longer blocks"
+            )
+        return (
+            f"{how}, and confirms its winner twice. It chose {in_a_line(self.policy)}. This is "
+            "the result to rely on."
+        )
+
     def _answer(self) -> dict[str, str]:
         objection = self._objection()
         speedup = f"Keep the default: {objection}."
         if not objection:
             speedup = f"{self._speedups()['new launch']}, measured in a new launch."
-        answer = policy_answer(self.policy, speedup)
-        if (bucket_bytes := self.policy.bucket_bytes) and self._p.size:
-            answer["note"] = f"The default is the proxy's: buckets of {format_size(self._p.size)}."
+        policy = self.policy
+        answer = {"setting": self._in_words(policy), "speedup": speedup, "best": self._best()}
+        if policy.rules:
+            answer["use"] = "plugin"
+        elif policy.bucket_bytes:
+            answer |= {"use": "bucket", "bucket_cap_mb": f"{policy.bucket_bytes / 2**20:g}"}
+        if self._p.workload and self._candidate().rules:
+            file = shlex.quote(str(self._candidate_file))
+            answer["Next, test it on the job"] = f"overlapse tune --start {file} -- COMMAND"
+        if (bucket_bytes := policy.bucket_bytes) and self._p.size:
+            answer["note"] = f"The proxy's default is buckets of {format_size(self._p.size)}."
             if bucket_bytes < _DDP_BUCKET_BYTES:
                 del answer["use"]
                 answer["note"] += (
@@ -179,34 +219,39 @@ class Tuning(Phase[TuningParameters]):
 
     def _findings(self) -> list[str]:
         speedups, search, calls = self._speedups(), self._search(), self._calls()
-        findings = replay.findings(self._replayed, self._times("confirm"))
-        if len(search):
-            findings.append(
-                f"The search tried {len(search)} policies in {search['steps'].sum():.0f} steps and "
-                f"chose: {self._candidate()}."
-            )
         if objection := self._objection():
-            findings += [f"Keep the default: {objection}.", *self._second_chance()]
+            findings = [f"Keep the default: {objection}.", *self._second_chance()]
         else:
-            findings.append(
-                f"On fresh blocks it is {speedups['confirmation']} as fast as the default, and "
-                f"loaded from its file in a new launch {speedups['new launch']}."
-            )
+            findings = [
+                f"{self._in_words(self.policy)} The gain holds on fresh samples.",
+                f"On fresh blocks the policy is {speedups['confirmation']} as fast as the default. "
+                f"Loaded from its file in a new launch, it is {speedups['new launch']} as fast.",
+            ]
             if (cost := pairs.ratio(self._times("confirm"), "default", "compute alone")).wins:
                 share = pairs.share_saved(speedups["confirmation"]) / pairs.share_saved(cost)
                 findings.append(f"It removes {share:.0%} of what communication costs the step.")
+        if len(search):
+            findings.append(
+                f"The search tried {len(search)} policies in {search['steps'].sum():,.0f} steps. "
+                f"Its winner: {in_a_line(self._candidate())}."
+            )
+        findings += replay.findings(self._replayed, self._times("confirm"))
         if len(calls):
             findings.append(
                 f"NCCL's own log agrees with the policy on {calls['agrees'].sum()} of the step's "
                 f"{len(calls)} calls."
             )
         elif "new launch" in speedups and self._machine.backend == "nccl":
-            findings.append("This NCCL logs no choices, so its log could not back the policy.")
+            findings.append("This NCCL logs no choices, so its log cannot confirm the policy.")
         control = speedups["control"]
         alarm = control.wins or control.high < 1
         findings.append(
-            f"As a control, the default against itself gives {control}: "
-            + ("a difference, as one run in twenty shows by chance." if alarm else "no win.")
+            f"As a control, the default was timed against itself, which gave {control}. "
+            + (
+                "That is a false difference, which one run in twenty shows by chance."
+                if alarm
+                else "As it should, that shows no difference."
+            )
         )
         return findings
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from overlapse.plugin.settings import Policy
+from overlapse.tuner.describe import in_a_line
 from overlapse.tuner.online.ledger import Done, Ledger
 from overlapse.tuner.online.messages import News, Plan, Verdict, opening
 from overlapse.tuner.online.observed import Observed, channels_of
@@ -135,7 +136,8 @@ class Director:
 
     def _describe(self, policy: Policy) -> str:
         taken = self._job.memory_bytes(policy) / 2**30
-        return f"In force: {policy}." + f" That takes up to {taken:.2g} GiB a rank." * bool(taken)
+        memory = f" That takes up to {taken:.2g} GiB a rank." if taken else ""
+        return f"In force: {in_a_line(policy)}.{memory}"
 
     def _settled(self, most_steps: int = 0) -> Plan:
         step_ms = self.ledger.step_ms or _SETTLED_MS

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 from overlapse.core.stats import Ratio
 from overlapse.plugin.environment import takes_more_channels
 from overlapse.plugin.settings import Policy
+from overlapse.tuner.describe import in_a_line
 from overlapse.tuner.knobs.reduce_once import REHEARSE, ReduceOnce
 from overlapse.tuner.online.director import Director, Journal, NothingToTune, Story
 from overlapse.tuner.online.ledger import Done
@@ -152,10 +153,12 @@ class Tuner(Director):
         if ratio and ratio.wins:
             before_ms = geometric_mean(self._times[DEFAULT_POLICY])
             figures |= {"default_ms": before_ms, "memory_bytes": self._job.memory_bytes(policy)}
-            self._conclude("adopt", f"On fresh steps this {result}: {policy}.", policy, **figures)
+            text = f"On fresh steps the policy {result}. It is: {in_a_line(policy)}."
+            self._conclude("adopt", text, policy, **figures)
         else:
             event = "revert" if policy == self.incumbent else "keep"
-            text = f"No confirmed win, since on fresh steps this {result}: {policy}."
+            text = f"No confirmed win: on fresh steps the policy {result}."
+            text += f" It was: {in_a_line(policy)}."
             self._conclude(event, text, DEFAULT_POLICY, **figures)
 
     def _rehearse(self) -> Story[None]:

@@ -1,0 +1,35 @@
+"""The terms that a report defines. It opens offline, so it cannot link to the manual's glossary."""
+
+import re
+
+TERMS = {
+    "Rank": "One process of a job. It usually has a GPU to itself.",
+    "Collective": "A call that all ranks of a group make together, such as an all-reduce.",
+    "Algorithm": "The route that a collective's data takes between the ranks, such as a ring or a "
+    "tree.",
+    "Protocol": "How NCCL tells a rank that data has arrived. `ll` has the lowest latency, "
+    "`simple` has the highest bandwidth, and `ll128` lies between them.",
+    "Channel": "One of the parallel parts into which NCCL splits a collective. Each occupies one "
+    "of the GPU's multiprocessors (SMs), so more channels move data faster and leave less for "
+    "compute.",
+    "Setting": "The algorithm, protocol and channel count of a call. `ring/ll128/4ch` is the ring "
+    "algorithm with the LL128 protocol on 4 channels. NCCL chooses any part that is left out.",
+    "Default": "What NCCL and PyTorch do without overlapse.",
+    "Knob": "An option of DDP or FSDP2 that overlapse can change while the job runs.",
+    "Bucket": "Gradients that are reduced together, in one all-reduce.",
+    "Policy": "A choice of knobs, of launch-time variables, and of a setting for each call. It is "
+    "saved as `policy.conf`.",
+    "Proxy": "A small stand-in for a training step, made of matrix products and real collectives.",
+    "Block": "A short stretch of timing. The things being compared each run for one in turn, in a "
+    "random order, so that a drift of the machine favours none of them.",
+    "Speed-up": "The default's time divided by the new time. At 1.25x a step takes 20% less time.",
+    "95% interval": "The range in which the true value probably lies, given the noise between "
+    "blocks. A speed-up counts only if its whole interval is above 1.",
+    "Bus bandwidth": "A collective's size over its time, scaled as in nccl-tests so that it can "
+    "be compared with a link's speed at any number of ranks.",
+    "Exposed": "Communication with no compute running beside it. All of its time adds to the step.",
+}
+
+
+def terms_in(text: str) -> dict[str, str]:
+    return {term: words for term, words in TERMS.items() if re.search(rf"(?i)\b{term}", text)}
