@@ -103,10 +103,12 @@ class Calls:
         order = [0] if collective == "send_recv" else self._orders[key]
         mark = hash((call.name, call.count, call.datatype))
 
+        counts, remember = self._calls, self._latest.update
+
         def step() -> None:
-            self._calls[caller] += 1
+            counts[caller] += 1
             order[0] = hash((order[0], mark))
-            self._latest.update(names)
+            remember(names)
 
         return step
 

@@ -177,7 +177,7 @@ _MEANINGS = (
 # Jobs that run well log these, or else they only repeat the warning before them.
 _NO_FAILURE = re.compile(
     r"libibverbs|NET/OFI .*(?:initializ|provider|supported)|NET plugin|real path|NUMA auto|"
-    r"iommu=pt|non-fatal|async (?:error )?event|retrying|Unable to open device|lib wrapper|"
+    r"^Missing \"|non-fatal|async (?:error )?event|retrying|Unable to open device|lib wrapper|"
     r"\[(?:Proxy )?Service|Socket recv failed|Attempt to use communicator"
 )
 _RERUN = "Run it again with NCCL_DEBUG=INFO, and read the output of every host."

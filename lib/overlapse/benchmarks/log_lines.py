@@ -17,14 +17,16 @@ _NCCL_ERROR = r"(nccl(?:\w{1,20}Error|InvalidUsage|InvalidArgument)): "
 _FAILED_TEST = r"Test (NCCL|CUDA) failure \S+ '(.*)'"
 _RAISED = r"\[rank(\d{1,7})\]: ?((?:\w+\.)*\w*(?:Error|Exception): .*)"
 _LOG_LINE = re.compile(
-    rf"NCCL (?:INFO|WARN|ATTN|error in:) |RCCL version |{_NCCL_ERROR}|{_RAISED}|{_FAILED_TEST}"
+    rf"NCCL (?:INFO|WARN|ATTN|error in:|error:) |RCCL version |HIP failure: |{_NCCL_ERROR}|{_RAISED}|{_FAILED_TEST}"
 )
 
 _LEVEL = re.compile(r"NCCL\s+(INFO|WARN|ATTN)\s+")
 _WRITER = re.compile(r"([\w.-]{1,64}|<[\w -]{1,62}>):(\d+):(\d+)\s")  # People hide hosts' names.
 _RAY_SUFFIX = re.compile(r" ?\[repeated \d+x across cluster\].*")
 _RANK = re.compile(r"\[rank(\d{1,7})\]")
-_LAST_ERROR = re.compile(r"\r?\n[^\n]{0,200}?Last error: *\r?\n(?: *\d+: )?(?:\[\w+\]: ?)*")
+_LAST_ERROR = re.compile(r"\r?\n([^\n]{0,200}?)Last error: *\r?\n([^\n]*)")
+_DEVICE_AT_END = re.compile(r"\[\d+\] $")
+_HIP_FAILURE = re.compile(r"\[FATAL ERROR\]: (HIP failure: '.*')")
 _TORCH_FAILURE = re.compile(rf"{_NCCL_ERROR}(?:.*Last error: (?!Exception raised)(.*))?")
 _OLD_TORCH_FAILURE = re.compile(r"NCCL error(?: in: \S+,|:) ([a-z][a-z ]+[a-z])")
 _TEST_FAILURE = re.compile(rf"(?:([\w.-]{{1,64}}): )?{_FAILED_TEST}")
@@ -55,13 +57,22 @@ def may_show_a_hang(text: str) -> bool:
 def may_speak(text: str) -> bool:
     """A quick test, which every line that `said` or `console.hosts` uses passes."""
     return "CCL" in text or any(
-        word in text for word in ("Pid", "nccl", "Error: ", "Exception: ", " failure ", "exitcode")
+        word in text for word in ("Pid", "nccl", "Error: ", "Exception: ", " failure", "exitcode")
     )
 
 
 def joined(text: str) -> str:
     """The text with PyTorch's three lines about a failed call as one."""
-    return _LAST_ERROR.sub(" Last error: ", text) if "Last error:" in text else text
+    return _LAST_ERROR.sub(_without_prefix, text) if "Last error:" in text else text
+
+
+def _without_prefix(match: re.Match[str]) -> str:
+    """A launcher puts a prefix of one length before each line, and others may write between."""
+    prefix, line = match.groups()
+    is_next = re.sub(r"\d", "0", line).startswith(re.sub(r"\d", "0", prefix))
+    if is_next and not _LEVEL.search(line):
+        return f" Last error: {line[len(prefix) :]}"
+    return f"\n{line}"
 
 
 def said(line: str, hosts: Container[str]) -> Iterator[Said]:
@@ -80,7 +91,7 @@ def said(line: str, hosts: Container[str]) -> Iterator[Said]:
 def _writer(text: str, hosts: Container[str]) -> tuple[int, tuple[str, ...]]:
     """Where the last host:pid:thread starts, and its parts. A time of day may come before it."""
     if not (found := [*_WRITER.finditer(text)]):
-        return len(text), ()
+        return len(_DEVICE_AT_END.sub("", text)), ()
     last = found[-1]
     host = console.host_at_end(last[1], hosts) or last[1]
     return last.end(1) - len(host), (host, last[2], last[3])
@@ -98,6 +109,8 @@ def _error(line: str) -> Iterator[Said]:
         yield Said(REPEATED, (match[2] or "").strip(), rank)
     elif match := _OLD_TORCH_FAILURE.search(line):
         yield Said(FAILED, match[1], rank)
+    elif match := _HIP_FAILURE.search(line):
+        yield Said(REPEATED, match[1], rank)
     elif (match := _EXCEPTION.search(line)) and not _PASSED_ON.search(match[2]):
         yield Said(ENDED, match[2].strip(), f"rank {match[1]}")
     elif match := _KILLED.search(line):

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from overlapse.benchmarks.log_failures import Cause, listed, on
@@ -27,7 +28,7 @@ _SIGNS = {
     "old tuner variable": r"^TUNER/Plugin: NCCL_TUNER_PLUGIN set to (\S+)",
 }
 _SIGN = {name: re.compile(pattern) for name, pattern in _SIGNS.items()}
-_VARIABLE = re.compile(r"([NR]CCL_\w+) set by environment to (.*?)\.?$")
+_VARIABLE = re.compile(r"([NR]CCL_\w+) set (?:by environment )?to (.*?)\.?$")
 _ASIDE = {
     re.compile(r"TUNER is not available for platform ?: ([^,]+)"): "it is not available for {}",
     re.compile(r"tuner plugin can not be loaded when (expl)"): "NCCL_ALGO or NCCL_PROTO is set",
@@ -120,7 +121,8 @@ class Setup:
         found = defaultdict(set)
         for link in (link for host in self._hosts.values() for link in host.links):
             found[link.transport].add((link.sender, link.receiver))
-        return {name: len(pairs) for name, pairs in sorted(found.items())}
+        whole = [name for name in sorted(found) if not _is_cut_short(name, found)]
+        return {name: len(found[name]) for name in whole}
 
     def causes(self) -> list[Cause]:
         causes = self._disagreements()
@@ -184,13 +186,9 @@ class Setup:
                 continue
             links = [link for link in host.links if link.is_network]
             everything |= {(link.sender, link.receiver) for link in links}
-            some_direct = any(link.is_gpudirect for link in links)
-            staged = {
-                (link.sender, link.receiver)
-                for link in links
-                if not link.is_gpudirect and (link.is_receive or not some_direct)
-            }
-            if staged or (not links and host.said["no GPUDirect"]):
+            direct = {(link.sender, link.receiver) for link in links if link.is_gpudirect}
+            staged = {(k.sender, k.receiver) for k in links if k.is_receive or not direct} - direct
+            if staged or (not links and (host.said["no GPUDirect"] or host.said["far adapter"])):
                 reasons[_why_staged(host)][name] = set(staged)
         causes = []
         for (reason, advice), hosts in reasons.items():
@@ -198,7 +196,7 @@ class Setup:
             which = f"{count:,} of {len(everything):,} one-way network pairs are"
             text = (
                 f"GPUDirect RDMA is off{reason.format(on=on(hosts))}, "
-                f"so {which if count else 'network traffic is'} staged in host memory."
+                f"so {which if count else 'that traffic is'} staged in host memory."
             )
             causes.append(Cause("slow", text, advice))
         return causes
@@ -238,6 +236,12 @@ class Setup:
         return []
 
 
+def _is_cut_short(transport: str, others: Iterable[str]) -> bool:
+    """Processes that share an output break into each other's lines."""
+    longer = re.compile(rf"{re.escape(transport)}\w")
+    return not transport.startswith("NET/") and any(map(longer.match, others))
+
+
 def _why_sockets(host: _Host) -> tuple[str, str]:
     said = host.said
     forced = host.setting("NCCL_NET", "Socket", "socket") or host.setting("NCCL_IB_DISABLE", "1")
@@ -274,7 +278,7 @@ def _why_staged(host: _Host) -> tuple[str, str]:
     if level := host.setting("NCCL_NET_GDR_LEVEL", "0", "LOC"):
         return f"{{on}}, where {level} is set", "Unset it."
     if host.said["far adapter"]:
-        return "{on}, where the adapter is too far from the GPU", (
+        return "{on}, where an adapter is too far from a GPU", (
             "Choose adapters on the GPUs' own PCIe switches (`nvidia-smi topo -m`), or measure "
             "NCCL_NET_GDR_LEVEL=SYS."
         )

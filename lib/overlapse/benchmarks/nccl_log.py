@@ -98,8 +98,7 @@ class _LogFile:
     def read(self) -> None:
         blocks = text_blocks(self._path)
         start = next(blocks)
-        rest = filter(self._is_of_use, blocks)
-        self._is_of_use(start)
+        rest = (b for b in blocks if log_lines.may_speak(b) or log_lines.may_show_a_hang(b))
         start += next(rest, "")
         if console.is_document(start):
             start = console.plain(start + "".join(rest))
@@ -109,15 +108,12 @@ class _LogFile:
             for step in chain.from_iterable(map(self._steps.__getitem__, lines)):
                 step()
 
-    def _is_of_use(self, block: str) -> bool:
-        self._tally.timed_out |= log_lines.may_show_a_hang(block)
-        return log_lines.may_speak(block)
-
     def _parse(self, lines: list[str]) -> None:
         if self._held_bytes > _MOST_HELD_BYTES:
             self._steps, self._by_message, self._held_bytes = {}, {}, 0
         new = [line for line in dict.fromkeys(lines) if line not in self._steps]
         self._held_bytes += sum(map(len, new)) + _STEP_BYTES * len(new)
+        self._tally.timed_out |= log_lines.may_show_a_hang("\n".join(new))
         self._steps |= {line: [] for line in new}
         texts = {line: console.without_colours(line) for line in filter(log_lines.may_speak, new)}
         self._hosts |= console.hosts(chain.from_iterable(map(str.splitlines, texts.values())))

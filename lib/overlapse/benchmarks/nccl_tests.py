@@ -29,7 +29,7 @@ _DEBUG = re.compile(
 _VERSION = re.compile(r"[NR]CCL version (?:: )?(\d+\.\d+\.\d+).*")
 _LIBRARY = re.compile(r"nccl-library=(\d{1,9})")
 _NAME = re.compile(r"Collective test starting:\s+(\S+)")
-_START = re.compile(r"nThreads?\s+\d+\s+nGpus\s+\d+")
+_START = re.compile(r"nThreads?:?\s+\d+\s+nGpus:?\s+\d+")
 _COLUMNS = re.compile(r"\bsize\s+count\s+type\s.*")
 _VERDICT = re.compile(r"Out of bounds values\s*:\s*(\d+)\s+(?:OK|FAILED)")
 _AVERAGE = re.compile(r"Avg bus bandwidth\s*:\s*(\d+(?:\.\d+)?(?:e[-+]\d\d)?)")
