@@ -133,6 +133,13 @@ def test_a_file_with_no_result_says_why(capsys, case, cause):
             info("Using network IB") + "E1 api.py:8] failed (exitcode: -9) local_rank: 2 (pid: 8)",
             ["Local rank 2 ended with SIGKILL"],
         ),
+        (warn("Cuda failure 1 'invalid argument'").replace("net.cc", "nvls.cc"), ["NVSwitch on"]),
+        (info("group.cc:64 -> 1 [Async thread]"), ["failed on a1 (unhandled cuda error), and"]),
+        (
+            "b2: ncclSystemError: No.\nb2: Last error:\nb2: Bootstrap : no socket interface found",
+            ["no network interface on b2"],
+        ),
+        ("[Rank 4] NCCL watchdog thread terminated with exception: CUDA error: x", ["Rank 4 end"]),
         # Nothing is wrong with these.
         (info("NET/IB : No device found.", SOCKETS[0], "comm 0x1 rank 0 nRanks 2 nNodes 1 x"), []),
         (info(f"{STAGED}/GDRDMA", "Channel 00/0 : 0[0] -> 1[0] [send] via NET/IB/0"), []),
@@ -209,3 +216,10 @@ def test_cycles_are_one_run_and_a_spliced_run_is_two(saved):
     assert runs_of(saved("\n".join(cycles))) == [(first.expected * 2, {""})]
     spliced = runs_of(saved("\n".join([*first.lines()[:-2], *second.lines()[-6:]])))
     assert [rows for rows, _ in spliced] == [first.expected, second.expected]
+
+
+def test_mixed_rows_with_no_heading_are_dealt_to_their_runs(saved):
+    rows = ("".join(Printed().pieces(size)) for size in (64, 128, 256, 64, 512, 128, 256, 512))
+    table = read_benchmarks(saved("\n".join(rows)))
+    assert list(table.groupby("run").size()) == [8, 8]
+    assert table["problem"].str.contains("interleaved: 2 runs").all()

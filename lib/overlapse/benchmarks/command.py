@@ -1,7 +1,6 @@
 """`read`."""
 
 import argparse
-import contextlib
 import os
 import shutil
 import sys
@@ -49,7 +48,7 @@ def _copy_if_pipe(name: str, scratch: str) -> str:
 
 def _output(arguments: argparse.Namespace) -> tuple[str, list[str]]:
     from overlapse.benchmarks.listing import benchmark_listing, causes_listing, log_listing
-    from overlapse.benchmarks.nccl_log import log_with_notes
+    from overlapse.benchmarks.nccl_log import causes_in, log_with_notes
     from overlapse.benchmarks.read import Found, nothing_read, survey
     from overlapse.results.csv_export import csv_text
 
@@ -62,11 +61,7 @@ def _output(arguments: argparse.Namespace) -> tuple[str, list[str]]:
     if table is not None and arguments.csv:
         notes += [f"{path} is left out: it is an NCCL_DEBUG log; use --log" for path in logs]
         return csv_text(table), notes
-    beside_rows = {}
-    for path in with_logs:
-        with contextlib.suppress(OverlapseError):  # A damaged log line costs no benchmark.
-            beside_rows[path] = log_with_notes(path)[0]
-    texts = [causes_listing(beside_rows)]
+    texts = [causes_listing({path: causes_in(path) for path in with_logs})]
     texts += [] if table is None else [benchmark_listing(table)]
     if logs:
         log, unread = log_with_notes(logs)

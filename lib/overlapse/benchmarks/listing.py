@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from overlapse.benchmarks.log_failures import listed, on
+from overlapse.benchmarks.log_failures import Cause, listed, on
 from overlapse.benchmarks.nccl_log import NcclLog
 from overlapse.core.collectives import format_size
 from overlapse.core.commands import inert
@@ -51,12 +51,12 @@ def benchmark_listing(table: pd.DataFrame) -> str:
     return inert("\n\n".join(parts))
 
 
-def causes_listing(logs: Mapping[Path, NcclLog]) -> str:
+def causes_listing(found: Mapping[Path, list[Cause]]) -> str:
     """What the log lines among benchmarks' rows show, once for files that show the same."""
     files = defaultdict(list)
-    for path, log in logs.items():
-        if log.causes:
-            files["\n".join(cause.paragraph(quoted=True) for cause in log.causes)].append(str(path))
+    for path, causes in found.items():
+        if causes:
+            files["\n".join(cause.paragraph(quoted=True) for cause in causes)].append(str(path))
     return inert("\n\n".join(f"In {listed(paths)}:\n{text}" for text, paths in files.items()))
 
 

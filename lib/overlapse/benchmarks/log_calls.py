@@ -34,6 +34,7 @@ class Message(NamedTuple):
     thread: str
     level: str
     text: str
+    source: str
 
     @property
     def writers(self) -> tuple[object, object]:

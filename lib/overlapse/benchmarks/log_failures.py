@@ -131,12 +131,17 @@ _MEANINGS = (
         "on the GPU.",
     ),
     _Meaning(
+        r"Failed to find CUDA library",
+        "NCCL could not find the driver's library (libcuda.so){on}.",
+        "Add its folder to LD_LIBRARY_PATH, or start the container with its GPUs.",
+    ),
+    _Meaning(
         r"driver version is insufficient|driver is a stub|no kernel image|named symbol not found",
         "This build of NCCL does not suit the GPU or its driver{on}.",
         "Install a build for a CUDA version that the driver and the GPU support.",
     ),
     _Meaning(
-        r"NVLink SHARP|system not yet initialized",
+        r"NVLink SHARP|\nnvls\.cc|system not yet initialized",
         "NCCL could not use the NVSwitch{on}.",
         "Check nvidia-fabricmanager on that host. NCCL_NVLS_ENABLE=0 avoids NVLink SHARP.",
     ),
@@ -188,9 +193,13 @@ class Alike:
     """Messages that differ only in numbers and addresses."""
 
     first: str
+    source: str  # The file of NCCL's code that logged it.
     hosts: Counter[str] = field(default_factory=Counter)
     peers: Counter[str] = field(default_factory=Counter)
     varying: set[int] = field(default_factory=set)  # Which of the first one's details.
+
+    def match(self, meaning: _Meaning) -> re.Match[str] | None:
+        return re.search(meaning.pattern, f"{self.first[:1024]}\n{self.source}")
 
     @property
     def text(self) -> str:
@@ -205,9 +214,11 @@ class Messages:
     def __init__(self) -> None:
         self.kinds: dict[str, Alike] = {}
 
-    def counter(self, host: str, text: str) -> Callable[[], None]:
+    def counter(self, host: str, text: str, source: str) -> Callable[[], None]:
         """What to call each time that this host logs this text."""
-        alike = self.kinds.setdefault(_DETAIL.sub(lambda m: m[1] or "\0", text), Alike(text))
+        alike = self.kinds.setdefault(
+            _DETAIL.sub(lambda m: m[1] or "\0", text), Alike(text, source)
+        )
         pairs = zip(_DETAIL.findall(alike.first), _DETAIL.findall(text), strict=False)
         alike.varying.update(place for place, (old, new) in enumerate(pairs) if old != new)
         peers = _PEER.findall(text)[:1] if len(alike.peers) < _MOST_ADDRESSES else []
@@ -224,11 +235,11 @@ class Failures:
         self._warnings = Messages()
         self._others = {level: Messages() for level in (FAILED, REPEATED, ENDED)}
 
-    def counter(self, level: str, host: str, text: str) -> Callable[[], None] | None:
+    def counter(self, level: str, host: str, text: str, source: str) -> Callable[[], None] | None:
         """What to call each time that this line appears, if it is a warning or an error."""
         if level == "INFO" or not text:
             return None
-        return self._others.get(level, self._warnings).counter(host, text)
+        return self._others.get(level, self._warnings).counter(host, text, source)
 
     def shown(self) -> list[Alike]:
         """The warnings, with those that only an error repeats."""
@@ -240,7 +251,7 @@ class Failures:
         meant: dict[_Meaning, list[Alike]] = {}
         unknown = []
         for alike in self.shown():
-            if meaning := next((m for m in _MEANINGS if re.search(m.pattern, alike.first)), None):
+            if meaning := next((m for m in _MEANINGS if alike.match(m)), None):
                 meant.setdefault(meaning, []).append(alike)
             elif not _NO_FAILURE.search(alike.first):
                 unknown.append(alike)
@@ -269,7 +280,7 @@ def _end(alike: Alike) -> Cause:
 def _explained(meaning: _Meaning, alikes: list[Alike], host_of: Mapping[str, str]) -> Cause:
     hosts = sum((alike.hosts for alike in alikes), Counter[str]())
     peers = [peer for peer, _ in sum((a.peers for a in alikes), Counter[str]()).most_common()]
-    found = (re.search(meaning.pattern, alike.first) for alike in alikes)
+    found = (alike.match(meaning) for alike in alikes)
     details = dict.fromkeys(match[1] for match in found if match and match.lastindex)
     text = meaning.text.format(
         on=on(hosts),

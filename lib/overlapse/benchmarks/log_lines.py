@@ -17,13 +17,27 @@ _NCCL_ERROR = r"(nccl(?:\w{1,20}Error|InvalidUsage|InvalidArgument)): "
 _FAILED_TEST = r"Test (NCCL|CUDA) failure \S+ '(.*)'"
 _RAISED = r"\[rank(\d{1,7})\]: ?((?:\w+\.)*\w*(?:Error|Exception): .*)"
 _LOG_LINE = re.compile(
-    rf"NCCL (?:INFO|WARN|ATTN|error in:|error:) |RCCL version |HIP failure: |{_NCCL_ERROR}|{_RAISED}|{_FAILED_TEST}"
+    r"NCCL (?:INFO|WARN|ATTN|error in:|error:) |RCCL version |HIP failure: '|"
+    rf"with exception: (?:CUDA|HIP) error: |{_NCCL_ERROR}|{_RAISED}|{_FAILED_TEST}"
 )
 
 _LEVEL = re.compile(r"NCCL\s+(INFO|WARN|ATTN)\s+")
 _WRITER = re.compile(r"([\w.-]{1,64}|<[\w -]{1,62}>):(\d+):(\d+)\s")  # People hide hosts' names.
+_BARE_HOST = re.compile(r"(?<!\S)([A-Za-z][\w.-]{0,63})(?::\w{1,20}){0,2} \[\d+\] ")
+# As DeepSpeed's launcher puts before each line.
+_HOST_LABEL = re.compile(r"(?!nccl[A-Z]|ERROR|\S{0,64}(?:Error|Exception):)([\w.-]{1,64}): ")
+_SOURCE = re.compile(r"(\w{1,40}\.cc?):\d+ (?:\(\w+\) )?$")
+_FAILED_START = re.compile(r"\S*group\.cc:\d+ -> ([1-6]) \[Async thread\]")
+_RESULTS = {
+    "1": "unhandled cuda error",
+    "2": "unhandled system error",
+    "3": "internal error",
+    "4": "invalid argument",
+    "5": "invalid usage",
+    "6": "remote process exited or there was a network error",
+}
 _RAY_SUFFIX = re.compile(r" ?\[repeated \d+x across cluster\].*")
-_RANK = re.compile(r"\[rank(\d{1,7})\]")
+_RANK = re.compile(r"\[[Rr]ank ?(\d{1,7})\]")
 _LAST_ERROR = re.compile(r"\r?\n([^\n]{0,200}?)Last error: *\r?\n([^\n]*)")
 _DEVICE_AT_END = re.compile(r"\[\d+\] $")
 _HIP_FAILURE = re.compile(r"\[FATAL ERROR\]: (HIP failure: '.*')")
@@ -32,7 +46,10 @@ _OLD_TORCH_FAILURE = re.compile(r"NCCL error(?: in: \S+,|:) ([a-z][a-z ]+[a-z])"
 _TEST_FAILURE = re.compile(rf"(?:([\w.-]{{1,64}}): )?{_FAILED_TEST}")
 _EXCEPTION = re.compile(_RAISED)
 # Exceptions that only pass on the news of NCCL's failure or of a time-out.
-_PASSED_ON = re.compile(r"NCCL|[Tt]imed out|[Tt]imeout|Connection (?:closed|reset)|DistBackend")
+_PASSED_ON = re.compile(
+    r"NCCL|[Tt]imed out|[Tt]imeout|Connection (?:closed|reset)|Broken pipe|Dist\w*Error"
+)
+_GPU_FAULT = re.compile(r"terminated with exception: ((?:CUDA|HIP) error: .*)")
 _KILLED = re.compile(r"failed \(exitcode: -(4|7|8|9|11)\) local_rank: (\d+) ")
 
 
@@ -42,6 +59,7 @@ class Said(NamedTuple):
     host: str = ""  # Or "rank 3", in a line of PyTorch's.
     pid: str = ""
     thread: str = ""
+    source: str = ""  # The file of NCCL's code that logged a warning.
 
 
 def is_in_log(text: str) -> bool:
@@ -57,7 +75,8 @@ def may_show_a_hang(text: str) -> bool:
 def may_speak(text: str) -> bool:
     """A quick test, which every line that `said` or `console.hosts` uses passes."""
     return "CCL" in text or any(
-        word in text for word in ("Pid", "nccl", "Error: ", "Exception: ", " failure", "exitcode")
+        word in text
+        for word in ("Pid", "nccl", "Error: ", "Exception: ", " failure", "exitcode", "error: ")
     )
 
 
@@ -82,35 +101,43 @@ def said(line: str, hosts: Container[str]) -> Iterator[Said]:
         yield from _error(line)
         return
     writer = _writer(before, hosts)[1]
+    if not writer[0] and (bare := _BARE_HOST.search(before)):
+        writer = bare[1], "", ""
     for number, (level, text) in enumerate(zip(rest[::2], rest[1::2], strict=True), 1):
-        end, following = _writer(text, hosts) if 2 * number < len(rest) else (len(text), ())
-        yield Said(level, " ".join(text[:end].split()), *writer)
-        writer = following
+        end, following = _writer(text, hosts) if 2 * number < len(rest) else (len(text), writer)
+        source = _SOURCE.search(before[-100:]) if level != "INFO" else None
+        yield Said(level, " ".join(text[:end].split()), *writer, source[1] if source else "")
+        if failed := _FAILED_START.match(text):
+            yield Said(FAILED, _RESULTS[failed[1]], *writer)
+        writer, before = following, text
 
 
-def _writer(text: str, hosts: Container[str]) -> tuple[int, tuple[str, ...]]:
+def _writer(text: str, hosts: Container[str]) -> tuple[int, tuple[str, str, str]]:
     """Where the last host:pid:thread starts, and its parts. A time of day may come before it."""
     if not (found := [*_WRITER.finditer(text)]):
-        return len(_DEVICE_AT_END.sub("", text)), ()
+        return len(_DEVICE_AT_END.sub("", text)), ("", "", "")
     last = found[-1]
     host = console.host_at_end(last[1], hosts) or last[1]
     return last.end(1) - len(host), (host, last[2], last[3])
 
 
 def _error(line: str) -> Iterator[Said]:
-    rank = f"rank {match[1]}" if (match := _RANK.search(line)) else ""
+    where = f"rank {match[1]}" if (match := _RANK.search(line)) else ""
+    where = label[1] if (label := _HOST_LABEL.match(line)) else where
     if match := _TEST_FAILURE.search(line):
         error, _, last = match[3].partition(" / ")
         yield Said(FAILED, error.partition(" (run with")[0], match[1] or "")
         last = f"CUDA failure '{error}'" if match[2] == "CUDA" else last
         yield Said(REPEATED, last.strip(), match[1] or "")
     elif match := _TORCH_FAILURE.search(line):
-        yield Said(FAILED, match[1], rank)
-        yield Said(REPEATED, (match[2] or "").strip(), rank)
+        yield Said(FAILED, match[1], where)
+        yield Said(REPEATED, (match[2] or "").strip(), where)
     elif match := _OLD_TORCH_FAILURE.search(line):
-        yield Said(FAILED, match[1], rank)
+        yield Said(FAILED, match[1], where)
     elif match := _HIP_FAILURE.search(line):
-        yield Said(REPEATED, match[1], rank)
+        yield Said(REPEATED, match[1], where)
+    elif match := _GPU_FAULT.search(line):
+        yield Said(ENDED, match[1].strip(), where)
     elif (match := _EXCEPTION.search(line)) and not _PASSED_ON.search(match[2]):
         yield Said(ENDED, match[2].strip(), f"rank {match[1]}")
     elif match := _KILLED.search(line):

@@ -79,6 +79,14 @@ def log_with_notes(paths: Paths) -> tuple[NcclLog, list[str]]:
     return tally.log(), notes
 
 
+def causes_in(benchmark: Path) -> list[Cause]:
+    """What the log lines among a benchmark's own show. A damaged one costs no row."""
+    try:
+        return log_with_notes(benchmark)[0].causes if benchmark.is_file() else []
+    except OverlapseError:
+        return []
+
+
 def _files(paths: list[Path]) -> Iterator[Path]:
     for path in paths:
         yield from _files(sources.inside(path)) if path.is_dir() else [path]
@@ -130,7 +138,9 @@ class _LogFile:
         for _, line in console.pieces(text):
             for said in log_lines.said(line, self._hosts):
                 process = f"{said.host}:{said.pid}" if said.pid else str(self._path)
-                yield Message(self._path, said.host, process, said.thread, said.level, said.text)
+                yield Message(
+                    self._path, said.host, process, said.thread, said.level, said.text, said.source
+                )
 
 
 class _Tally:
@@ -148,7 +158,9 @@ class _Tally:
         step = self._calls.step_for(message) if message.level == "INFO" else None
         if message.level in log_lines.OF_NCCL and (step is None or " rank " in message.text):
             self._setup.hear(message.host, message.process, message.text)
-        return step or self._failures.counter(message.level, message.host, message.text)
+        return step or self._failures.counter(
+            message.level, message.host, message.text, message.source
+        )
 
     def log(self) -> NcclLog:
         setup, warned = self._setup, self._failures.shown()

@@ -34,6 +34,7 @@ _COLUMNS = re.compile(r"\bsize\s+count\s+type\s.*")
 _VERDICT = re.compile(r"Out of bounds values\s*:\s*(\d+)\s+(?:OK|FAILED)")
 _AVERAGE = re.compile(r"Avg bus bandwidth\s*:\s*(\d+(?:\.\d+)?(?:e[-+]\d\d)?)")
 _FAILURE = re.compile(r"Test (?:NCCL|CUDA) failure \S+ '(.*?)[ /]*'|(Invalid number of GPUs.*)")
+_FAILED_HOST = re.compile(r"([\w.-]+): $")
 _PROGRAM = re.compile(r"\b([a-z_]{1,20})_perf\b")
 
 
@@ -164,7 +165,7 @@ def _runs(text: str) -> list[Run]:
     drafts: list[_Draft] = []
     streams: dict[int | None, _Stream] = {}
     for process, line in pieces:
-        message, whole = "", line
+        message = ""
         if "NCCL " in line and (match := _DEBUG.search(line)):
             line, message = _without_host(line[: match.start()], hosts), match[1]
         if version := _VERSION.search(line):
@@ -178,8 +179,6 @@ def _runs(text: str) -> list[Run]:
             hint = collective_named(program[1])  # A command line, for the next run.
         if drafts:
             _overhear(drafts[-1].run, line, message, version or _VERSION.match(message))
-            if "NCCL INFO" not in whole and log_lines.may_speak(whole):
-                _note_errors(drafts[-1].run, whole, hosts)
     for stream in streams.values():
         stream.finish()
     runs = [_finished(draft) for draft in drafts if draft.rows or draft.seen != {"verdict"}]
@@ -193,16 +192,10 @@ def _overhear(run: Run, line: str, message: str, version: re.Match[str] | None) 
     if ": opCount " in message and run.passed is None:
         name = message.partition(":")[0]
         run.hint = collective_named(name) or run.hint
-    if not run.failure and (failure := _FAILURE.search(line)):
-        run.failure = failure[1] or failure[2]
-
-
-def _note_errors(run: Run, line: str, hosts: set[str]) -> None:
-    for said in log_lines.said(line, hosts):
-        if said.level == log_lines.FAILED and said.host:
-            run.failed_on[said.host] = None
-        if count := run.errors.counter(said.level, said.host, said.text):
-            count()
+    if failure := _FAILURE.search(line):
+        run.failure = run.failure or failure[1] or failure[2]
+        if host := _FAILED_HOST.search(line[: failure.start()][-80:]):
+            run.failed_on[host[1]] = None
 
 
 def _without_host(text: str, hosts: set[str]) -> str:

@@ -6,7 +6,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from overlapse.benchmarks.log_failures import Failures, on
+from overlapse.benchmarks.log_failures import on
 from overlapse.benchmarks.rows import AMBIGUOUS, NO_TIME, UNKNOWN, File, Reading, flaws, problems
 from overlapse.core.collectives import (
     COLLECTIVES,
@@ -61,7 +61,6 @@ class Run:
     average: float | None = None
     failure: str | None = None
     failed_on: dict[str, None] = field(default_factory=dict)  # Hosts, in order.
-    errors: Failures = field(default_factory=Failures)
     interleaved: int = 0  # The number of runs whose lines were mixed, this one included.
 
 
@@ -84,10 +83,7 @@ def _why_empty(run: Run, number: int) -> str:
     ended = "printed no row" if run.passed is not None else "stops before its first row"
     what = f"failed before its first row ({run.failure})" if run.failure else ended
     where = f"{on(run.failed_on).lstrip()}, " if run.failed_on else ""
-    text = f"{where}run {number}{f' ({run.name})' if run.name else ''} {what}"
-    if causes := run.errors.causes({}) if run.errors.shown() else []:
-        return f"{text}.\n" + "\n".join(cause.paragraph(quoted=True) for cause in causes)
-    return text
+    return f"{where}run {number}{f' ({run.name})' if run.name else ''} {what}"
 
 
 def _share(run: Run) -> int | None:

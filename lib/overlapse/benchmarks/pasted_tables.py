@@ -1,7 +1,9 @@
 """nccl-tests' tables as people paste them: side by side, or in turn with lines cut out."""
 
 import re
+from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from statistics import fmean, median
 
 from overlapse.benchmarks.nccl_tests_run import Run, Timing
@@ -57,6 +59,9 @@ def separated(run: Run) -> list[Run]:
         return [run]
     if run.average is not None and not _is_average(run.average, passes[-1], run.timings):
         return [run]
+    dealt = _dealt(run.timings)
+    if len(dealt) > 1 and all(map(_doubles, dealt)) and not all(map(_doubles, passes)):
+        return [replace(run, timings=timings, interleaved=len(dealt)) for timings in dealt]
     # The heading is the first one's, and the closing lines are the last one's.
     runs = [replace(run, timings=timings) for timings in passes]
     for later in runs[1:]:
@@ -81,7 +86,7 @@ def _passes(timings: list[Timing]) -> list[list[Timing]]:
     passes: list[list[Timing]] = []
     latest: dict[object, int] = {}
     for timing in timings:
-        key = (timing.dtype, timing.redop, timing.root, timing.in_place)
+        key = _kind(timing)
         falls = key in latest and (one_size or timing.size < latest[key])
         if not passes or falls or _traits(timing) != _traits(passes[-1][-1]):
             passes.append([])
@@ -89,6 +94,26 @@ def _passes(timings: list[Timing]) -> list[list[Timing]]:
         passes[-1].append(timing)
         latest[key] = timing.size
     return passes
+
+
+def _dealt(timings: list[Timing]) -> list[list[Timing]]:
+    """As runs that wrote at once: the n-th row of a size is the n-th run's."""
+    runs: dict[int, list[Timing]] = defaultdict(list)
+    seen: Counter[object] = Counter()
+    for timing in timings:
+        runs[seen[timing.size, _kind(timing)]].append(timing)
+        seen[timing.size, _kind(timing)] += 1
+    return [*runs.values()]
+
+
+def _doubles(timings: list[Timing]) -> bool:
+    """Whether each size is twice the one before, as with -f 2."""
+    sizes = dict.fromkeys(timing.size for timing in timings if timing.size)
+    return all(later == 2 * earlier for earlier, later in pairwise(sizes))
+
+
+def _kind(timing: Timing) -> object:
+    return timing.dtype, timing.redop, timing.root, timing.in_place
 
 
 def _traits(timing: Timing) -> tuple[bool, bool]:

@@ -25,6 +25,7 @@ from overlapse.benchmarks import (
     recorded,
     sampling_tables,
 )
+from overlapse.benchmarks.nccl_log import causes_in
 from overlapse.benchmarks.rows import NO_TIME, UNKNOWN, File, Reader, Reading, flaws, problems
 from overlapse.core import sources
 from overlapse.core.collectives import bus_factor, known_collective
@@ -154,8 +155,7 @@ def _read(path: Path, collective: str | None, readers: Sequence[Reader]) -> Read
             if reading := reader(File(path, text, collective)):
                 return reading
     except NoResultError as error:
-        more = "\n`overlapse read --log` shows the rest of its log." * ("NCCL INFO " in text)
-        raise NoResultError(_foreign(text) or f"{error}{more}") from None
+        raise NoResultError(_foreign(text) or f"{error}{_causes_in(path, text)}") from None
     except OverlapseError as error:
         named = str(error).startswith(str(path))
         raise OverlapseError(str(error) if named else f"{path}: {error}") from None
@@ -180,6 +180,14 @@ def _is_only_a_log(path: Path, collective: str | None, readers: Sequence[Reader]
     if not is_log:
         raise NoResultError(_what_it_is(start))
     return True
+
+
+def _causes_in(path: Path, text: str) -> str:
+    """What the log lines of a benchmark with no row add, each on a line of its own."""
+    causes = causes_in(path) if log_lines.is_in_log(text) else []
+    lines = [cause.paragraph(quoted=True) for cause in causes]
+    lines += ["`overlapse read --log` shows the rest of its log."] * ("NCCL INFO " in text)
+    return "".join(f"\n{line}" for line in lines)
 
 
 def _foreign(text: str) -> str | None:
