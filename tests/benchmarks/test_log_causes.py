@@ -91,7 +91,7 @@ def test_a_file_with_no_result_says_why(capsys, case, cause):
         ),
         (
             info("GPU Direct RDMA Disabled for GPU 1a000 / HCA 0 (distance 7 > 4)", STAGED),
-            ["on a1, where the adapter is too far"],
+            ["on a1, where an adapter is too far"],
         ),
         (info(variable("NCCL_NET_GDR_LEVEL", "LOC"), STAGED), ["NCCL_NET_GDR_LEVEL=LOC is set"]),
         (info(f"{STAGED}/GDRDMA") + info(STAGED, host="b2"), ["RDMA is off on b2,"]),

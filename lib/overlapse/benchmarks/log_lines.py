@@ -2,7 +2,7 @@
 
 import re
 import signal
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from overlapse.benchmarks import console
@@ -39,6 +39,7 @@ _RESULTS = {
 _RAY_SUFFIX = re.compile(r" ?\[repeated \d+x across cluster\].*")
 _RANK = re.compile(r"\[[Rr]ank ?(\d{1,7})\]")
 _LAST_ERROR = re.compile(r"\r?\n([^\n]{0,200}?)Last error: *\r?\n([^\n]*)")
+_UNFINISHED_ERROR = re.compile(rf"{_NCCL_ERROR}.*\n(?:.*Last error:\s*\n)?\Z")
 _DEVICE_AT_END = re.compile(r"\[\d+\] $")
 _HIP_FAILURE = re.compile(r"\[FATAL ERROR\]: (HIP failure: '.*')")
 _TORCH_FAILURE = re.compile(rf"{_NCCL_ERROR}(?:.*Last error: (?!Exception raised)(.*))?")
@@ -80,8 +81,20 @@ def may_speak(text: str) -> bool:
     )
 
 
+def whole_errors(blocks: Iterable[str]) -> Iterator[str]:
+    """The blocks, with none ending inside PyTorch's three lines about a failed call."""
+    held = ""
+    for block in blocks:
+        block, held = held + block, ""
+        if match := _UNFINISHED_ERROR.search(block, max(0, len(block) - 1024)):
+            start = block.rfind("\n", 0, match.start()) + 1
+            block, held = block[:start], block[start:]
+        yield block
+    yield held
+
+
 def joined(text: str) -> str:
-    """The text with PyTorch's three lines about a failed call as one."""
+    """The text with those three lines as one."""
     return _LAST_ERROR.sub(_without_prefix, text) if "Last error:" in text else text
 
 

@@ -104,7 +104,7 @@ class _LogFile:
         self._held_bytes = 0
 
     def read(self) -> None:
-        blocks = text_blocks(self._path)
+        blocks = log_lines.whole_errors(text_blocks(self._path))
         start = next(blocks)
         rest = (b for b in blocks if log_lines.may_speak(b) or log_lines.may_show_a_hang(b))
         start += next(rest, "")
