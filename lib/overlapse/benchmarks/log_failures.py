@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from overlapse.benchmarks.log_lines import ENDED, FAILED, REPEATED
 from overlapse.core.commands import inert
+from overlapse.core.log_lines import ENDED, FAILED, REPEATED
 
 _MOST_NAMES, _MOST_QUOTES, _MOST_ADDRESSES, _LONGEST_QUOTE = 4, 3, 4096, 400
 _ADDRESS = r"(?:\d{1,3}\.){3}\d{1,3}|[0-9a-f]{0,4}(?::[0-9a-f]{0,4}){2,7}(?:%[\w.]+)?(?![\w.:])"

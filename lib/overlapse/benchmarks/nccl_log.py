@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from overlapse.benchmarks import console, log_lines
-from overlapse.benchmarks.large_files import text_blocks
 from overlapse.benchmarks.log_calls import Calls, Message, Step
 from overlapse.benchmarks.log_failures import Cause, Failures
 from overlapse.benchmarks.log_links import Setup
-from overlapse.core import sources
+from overlapse.core import console, log_lines, sources
 from overlapse.core.errors import NoResultError, OverlapseError
+from overlapse.core.large_files import text_blocks
 from overlapse.core.sources import Paths
 
 # What differs between the lines of like calls. Of a time, at least the date must start the line.

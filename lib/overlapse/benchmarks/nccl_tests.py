@@ -8,10 +8,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from overlapse.benchmarks import console, log_lines
 from overlapse.benchmarks.nccl_tests_run import Run, Timing, tabulate
 from overlapse.benchmarks.pasted_tables import ROW_START, separated, side_by_side
 from overlapse.benchmarks.rows import File, Reading
+from overlapse.core import console, log_lines
 from overlapse.core.collectives import collective_named
 from overlapse.core.dtypes import dtype_named
 from overlapse.core.machine import nccl_version

@@ -16,8 +16,6 @@ import pandas as pd
 from overlapse.benchmarks import (
     aiconfigurator,
     folders,
-    large_files,
-    log_lines,
     nccl_tests,
     nccl_tests_json,
     own_tables,
@@ -27,7 +25,7 @@ from overlapse.benchmarks import (
 )
 from overlapse.benchmarks.nccl_log import causes_in
 from overlapse.benchmarks.rows import NO_TIME, UNKNOWN, File, Reader, Reading, flaws, problems
-from overlapse.core import sources
+from overlapse.core import large_files, log_lines, sources
 from overlapse.core.collectives import bus_factor, known_collective
 from overlapse.core.dtypes import ELEMENT_BYTES
 from overlapse.core.errors import NoResultError, OverlapseError

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
-from overlapse.benchmarks import console
+from overlapse.core import console
 
 OF_NCCL = ("INFO", "WARN", "ATTN")
 FAILED = "FAILED"  # A call of NCCL's returned this error.

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
-from overlapse.benchmarks.log_lines import is_in_log
 from overlapse.core import sources
 from overlapse.core.errors import NoResultError, OverlapseError
 from overlapse.core.files import decoded, too_large
+from overlapse.core.log_lines import is_in_log
 
 BLOCK_BYTES = 2**18
 _MOST_BYTES = 2**30  # In which to look for the first line of a log.
