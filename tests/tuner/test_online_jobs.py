@@ -132,7 +132,7 @@ def test_non_blocking_communicators_freeze_the_starting_policy():
     Path("start.conf").write_text("allreduce,0,-1,any,any,5,-1,-1\n")
     command = torchrun(JOB, "non-blocking", ranks=1)
     done = overlapse("tune", "--out=run", "--start=start.conf", "--", *command)
-    assert "non-blocking. The policy is frozen: 5ch" in done.stderr
+    assert "non-blocking. The policy is frozen: 5 channels" in done.stderr
     assert "step 230 channels [5, 5, 5, 5, 5, 5]" in done.stdout
     assert "search" not in events("run")
 

@@ -16,6 +16,7 @@ from overlapse.core.machine import Machine
 from overlapse.core.runs import Run
 from overlapse.plugin.policy_file import read_policy, write_policy
 from overlapse.plugin.settings import Policy
+from overlapse.tuner.describe import in_a_line
 from overlapse.tuner.knobs.variables import Probed
 
 PART = "tune"
@@ -77,7 +78,8 @@ class FileJournal:
         self._policies: dict[str, tuple[Policy, list[str]]] = {}  # Like the entry, yet to be saved.
         self._save()
         verb = "restarted" if self._restarted else "started"
-        self.decision(0, "start", f"The job has {verb}, and its ranks agree on: {self.start}.")
+        text = f"The job has {verb}, and its ranks agree on: {in_a_line(self.start)}."
+        self.decision(0, "start", text)
 
     def describe(self, machine: Machine) -> None:
         self._machine = machine

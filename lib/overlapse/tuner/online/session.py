@@ -16,6 +16,7 @@ from overlapse.plugin.binding import Plugin
 from overlapse.plugin.settings import Policy
 from overlapse.ranks.clock import Clock, CudaClock
 from overlapse.ranks.store import Store
+from overlapse.tuner.describe import in_a_line
 from overlapse.tuner.online.agreement import Meetings, StoreLost
 from overlapse.tuner.online.director import Director
 from overlapse.tuner.online.messages import News, Plan, Timing, opening
@@ -199,9 +200,10 @@ class Session:
         text = f"Only measuring from here on, since {why}."
         policy = replace(self.plan.fallback or self.plan.policy, knobs=self.plan.policy.knobs)
         if self.plan.fallback:
-            text += f" This stays on trial for up to {self.plan.lease} calls: {self.plan.policy}."
+            text += f" The policy on trial stays for up to {self.plan.lease} calls: "
+            text += f"{in_a_line(self.plan.policy)}."
         if policy != Policy():
-            text += f" The policy is frozen: {policy}."
+            text += f" The policy is frozen: {in_a_line(policy)}."
         self._say("freeze", text)
         self.plan = Plan(stage="frozen", policy=policy, steps=8, watch=_FROZEN_WATCH)
 
