@@ -25,7 +25,8 @@ OUT, BACKEND, SECONDS, *NAMES = sys.argv[1:]
 RANK, ON_GPU = int(os.environ["RANK"]), BACKEND == "nccl"
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 DTYPE, SEQUENCE = (torch.bfloat16, 512) if ON_GPU else (torch.float32, 64)
-ROUNDS, BLOCK, WINDOW = 3, 4, Window(skip=2, steps=4)
+ROUNDS, BLOCK = (3, 3) if ON_GPU else (5, 4)
+WINDOW = Window(skip=2, steps=4)
 
 
 def channels(count: int):
@@ -194,7 +195,7 @@ def measure(case: Case, groups: dict) -> None:
             times[arm].append(training.run(BLOCK))
     options = Options(tools=["torch"], out=str(folder), scratch=str(folder), window=WINDOW)
     recorder = Recorder(options, RANK)  # What `overlapse profile` starts in a rank.
-    arms["planted"].run(WINDOW.skip + WINDOW.steps)
+    arms["planted"].run(WINDOW.skip + WINDOW.steps + 5)  # It times those after its window.
     recorder.close()
     if case.cause == "link":
         write_baseline(folder)

@@ -91,7 +91,7 @@ def _read_traces(result: Profile, outcome: Outcome, report: bool) -> None:
         # A tool's folder that a copy has lost is given as it is, so that the analysis names it.
         files = [f for t in outcome.traced for f in files_of(result.out, t) or [result.out / t]]
         result.analysis = _Analysis(files, outcome, result._problems)
-        result._findings += result.analysis.findings()
+        result._findings[:0] = result.analysis.findings()
         result.analysis.save(result.out, report=report, overwrite=True)
 
 
@@ -109,4 +109,5 @@ def _log_findings(log: NcclLog) -> list[str]:
         lines.append(
             f"{kind['collective']} of {kind['size_bytes']:,} bytes ran as {setting}{channels}."
         )
-    return lines + [f"NCCL warned: {text}" for text in list(log.warnings)[:_SHOWN_CHOICES]]
+    warned = [f"NCCL warned: {text}" for text in list(log.warnings)[:_SHOWN_CHOICES]]
+    return [*log.findings(), *lines, *warned]

@@ -48,14 +48,16 @@ def _analyse_saved(arguments: argparse.Namespace) -> int:
 def _summary(result: "Profile", report: bool) -> str:
     from overlapse.traces.folder import REPORT, WORKLOAD
 
-    problems, ending = result.problems(), []
-    if result.captured:
-        ending = ["", *result.findings()] if result.findings() else []
-        ending += ["", f"Captured with {', '.join(result.captured)}: {result.out}"]
+    problems, findings, ending = result.problems(), result.findings(), []
     if result.analysis:
         from overlapse.traces.analysis import fewer
+        from overlapse.traces.findings import printed
 
         problems = fewer(problems)
+        findings = printed(result.analysis.table("steps"), findings)
+    if result.captured:
+        ending = ["", *findings] if findings else []
+        ending += ["", f"Captured with {', '.join(result.captured)}: {result.out}"]
     if result.analysis and report:
         ending.append(f"Report: {result.out / REPORT}")
         if "torch" in result.captured:

@@ -18,6 +18,7 @@ from torch.autograd import profiler as autograd_profiler
 from overlapse.capture.growth import GrowthLimit
 from overlapse.capture.options import Options
 from overlapse.capture.pauses import pauses_named
+from overlapse.capture.unprofiled import Unprofiled
 from overlapse.core.errors import tell
 from overlapse.ranks import marks
 from overlapse.ranks.steps import StepHook, from_the_script
@@ -53,7 +54,8 @@ class Recorder:
         self._ended_at, self._step_seconds = time.monotonic(), 0.0  # Of the last step.
         self._beginning: Path | None = None  # A trace that was cut before any step had ended.
         self._was_cut = False
-        self._hook = StepHook(lambda _: self._guarded(self._end_step))
+        self._after: Unprofiled | None = None
+        self._hook = StepHook(lambda _: self._stepped())
         self._tuner, marks.watcher = marks.watcher, self  # type: ignore[assignment]
         self._prepare_trace = prepare = autograd_profiler.profile._prepare_trace
 
@@ -72,12 +74,13 @@ class Recorder:
             self._guarded(self._start)
 
     def marked(self, latency_ms: float | None) -> None:
-        self._guarded(self._end_step)
+        self._stepped()
         if self._tuner:
             self._tuner.marked(latency_ms)
 
     def close(self) -> None:
         self._guarded(self._end_early)
+        self._time_after(Unprofiled.save)
         self._hook.remove()
         autograd_profiler.profile._prepare_trace = self._prepare_trace  # type: ignore[method-assign]
         if marks.watcher is self:  # type: ignore[comparison-overlap]
@@ -85,8 +88,22 @@ class Recorder:
         elif self._tuner:
             self._tuner.close()
 
+    def _stepped(self) -> None:
+        self._time_after(Unprofiled.end_step)
+        self._guarded(self._end_step)
+
+    def _time_after(self, action: Callable[[Unprofiled], None]) -> None:
+        """The analysis can do without these times, so a fault only ends the timing."""
+        try:
+            if self._after and not self._after.done and not _is_capturing():
+                action(self._after)
+        except Exception as error:
+            self._after = None
+            if from_the_script(error):
+                raise
+
     def _end_step(self) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if _is_capturing():
             return
         self._step += 1
         self._step_seconds = time.monotonic() - self._ended_at
@@ -95,7 +112,8 @@ class Recorder:
         if self._step == 1 and skip > 1:
             self._stop()
         if steps and self._step == skip + steps:
-            self._save()
+            if saved := self._save():
+                self._after = Unprofiled(saved)
         elif self._step == skip - 1:
             self._prepare()  # Tracing is slow at first, so it warms up for a step.
         elif self._step == skip:
@@ -197,7 +215,7 @@ class Recorder:
         self._save() if self._step > self._window.skip and self._profile else self._stop()
 
     def _forget(self) -> None:
-        self._done = True
+        self._done, self._after = True, None
 
     def _tell(self, text: str) -> None:
         self._options.tell("problem", text)
@@ -218,6 +236,11 @@ class Recorder:
             self._tell(f"PyTorch's profiler failed: {error}")
         finally:
             self._busy = False
+
+
+def _is_capturing() -> bool:
+    """A CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _on_main_thread() -> bool:

@@ -221,3 +221,8 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(handle)
+
+
+def unprofiled_beside(trace: Path) -> Path:
+    """Where `profile` keeps the times of the steps after a recording. Hidden, as it is no trace."""
+    return trace.with_name(f".{trace.name}.unprofiled")

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from overlapse.core.errors import OverlapseError
@@ -17,6 +19,7 @@ from overlapse.results.csv_export import csv_pieces
 from overlapse.results.sentences import Sentences
 from overlapse.traces import findings
 from overlapse.traces.baseline import against_idle, other_gpus
+from overlapse.traces.causes import COLUMNS, Causes
 from overlapse.traces.folder import FIGURES, GROUPS, REPORT, TABLES, TIMELINE, WORKLOAD, Folder
 from overlapse.traces.job import jobs
 from overlapse.traces.overlap import SLOWDOWN_COLUMNS
@@ -35,14 +38,14 @@ _MOST_NOTES = 12  # At the top of the report. The folder's manifest has them all
 
 
 class TraceAnalysis(Results):
-    """Calls matched across ranks, from PyTorch, NCCL Inspector or example-profiler traces.
+    """Where a step's time goes and why, from PyTorch, NCCL Inspector or example-profiler traces.
 
     `paths` names files, folders or patterns; without it, a shipped trace is read. `baseline` is a
     run folder or nccl-tests output from idle GPUs. `all_ranks` vouches that no rank's file is
     missing, so that the example profiler's groups, whose size it does not write, can be counted.
 
-    Tables: steps, collectives, summary, ranks, slowdown, baseline, calls.
-    Figures: cost, bandwidth, overlap, slowdown, waiting, baseline, timeline.
+    Tables: steps, causes, collectives, summary, ranks, slowdown, baseline, calls.
+    Figures: steps, causes, timeline, cost, bandwidth, overlap, slowdown, waiting, baseline.
     """
 
     _optional_figures = FIGURES
@@ -76,6 +79,8 @@ class TraceAnalysis(Results):
     def _table(self, name: str) -> pd.DataFrame:
         if name == "steps":
             return self._steps.table
+        if name == "causes":
+            return self._causes.table if self._causes else pd.DataFrame(columns=COLUMNS)
         if name in ("slowdown", "baseline"):
             return self._slowdown if name == "slowdown" else self._against_idle
         parts: list[pd.DataFrame] = [getattr(tables, name) for tables in self._jobs]
@@ -84,14 +89,18 @@ class TraceAnalysis(Results):
     def _figures(self) -> base.Figures:
         main = self._main
         calls, ranks, idle = main.collectives, main.ranks, self._against_idle
-        drawn = {  # What each figure is drawn from, and the rows that have data for it.
+        steps, causes = self._steps.table, self._table("causes")
+        timed = np.append((calls["start_us"] + calls["time_us"]).notna(), len(steps) > 0)
+        drawn: dict[str, tuple[object, Any]] = {  # What each figure is drawn from, and the rows that have data for it.
+            "steps": (steps, steps["step_us"] > 0),
+            "causes": (causes, causes["saving_us"] > 0),
+            "timeline": (self._steps, timed),
             "cost": (main.summary, main.summary["total_us"] > 0),
             "bandwidth": (calls, calls["busbw_gb_s"] > 0),
             "overlap": (ranks, ranks["overlap_pct"].notna()),
             "slowdown": (self._slowdown, self._slowdown["slowdown"].notna()),
             "waiting": (ranks, ranks["caused_wait_us"] > 0),
             "baseline": (idle, idle["idle_us"].notna()),
-            "timeline": (main, (calls["start_us"] + calls["time_us"]).notna()),
         }
         return {
             name: partial(self._figure, name, source)
@@ -105,10 +114,20 @@ class TraceAnalysis(Results):
         figure: Figure = getattr(figures, name)(source, self.hardware)
         return figure
 
+    def timeline(self, *, step: int | None = None, ranks: Sequence[int] | None = None) -> "Figure":
+        """The figure of a whole step: by default the median one, on up to 16 ranks."""
+        from overlapse.traces import figures
+
+        if "timeline" not in self.figure_names:
+            return self.figure("timeline")  # It says why there is none.
+        return figures.timeline(self._steps, self.hardware, step, ranks)
+
     def _findings(self) -> list[str]:
-        first, *others = findings.costliest(self._main.summary)
-        answers = [text for text in self._answers.values() if text != first]
-        return [first, *others, *(a for a in answers if not a.startswith("Unknown"))]
+        answers = [
+            f"{label}: {text}" if label.startswith("Cause ") else text
+            for label, text in self._answers.items()
+        ]
+        return [*answers, *(text for text in self._details if text not in answers)]
 
     def problems(self) -> list[str]:
         """Files that were left out, and what is missing from the others."""
@@ -137,17 +156,21 @@ class TraceAnalysis(Results):
         report: bool = True,
         overwrite: bool = False,
         step: int | None = None,
+        ranks: Sequence[int] | None = None,
     ) -> Path:
         """Write to a folder, by default a new one under ./runs. Return it.
 
         Without the report there are no figures and no calls.csv, and plotting is never loaded.
         With it comes the workload of a typical step, if the traces give one. A `step` asks for the
-        workload of that one, report or not.
+        workload of that one, report or not. `step` and `ranks` also choose what the timeline shows.
         """
-        workload = None if step is None else self.workload(step=step)
-        if report and workload is None:
+        chosen = {}
+        if report and (step is not None or ranks is not None):
+            chosen["timeline"] = self.timeline(step=step, ranks=ranks)
+        workload = None if report or step is None else self.workload(step=step)
+        if report:
             with contextlib.suppress(OverlapseError):
-                workload = self.workload()
+                workload = self.workload(step=step)
         folder = Folder(fresh_path() if out is None else out, overwrite)
         files = {str(t.path): t.format.name for tables in self._jobs for t in tables.job.traces}
         problems = self.problems()
@@ -167,7 +190,7 @@ class TraceAnalysis(Results):
 
                 write_workload(folder.path / WORKLOAD, workload)
             if report:
-                self._write_report(folder, files, problems)
+                self._write_report(folder, files, problems, chosen)
         return folder.path
 
     @cached_property
@@ -190,6 +213,12 @@ class TraceAnalysis(Results):
         return Steps(self._main)
 
     @cached_property
+    def _causes(self) -> Causes | None:
+        if not (self._steps.table["step_us"] > 0).any():
+            return None
+        return Causes(self._steps, self._against_idle, self._slowdown)
+
+    @cached_property
     def _slowdown(self) -> pd.DataFrame:
         overlap = self._main.overlap
         return overlap.slowdown() if overlap else pd.DataFrame(columns=SLOWDOWN_COLUMNS)
@@ -200,37 +229,49 @@ class TraceAnalysis(Results):
 
     @cached_property
     def _answers(self) -> dict[str, str]:
+        if not self._causes:
+            return {"Costliest": self._details[0]}
+        causes = self._causes
+        step = findings.step(self._steps.table, causes.unprofiled_us)
+        return {"Step": step, **causes.answers(), "Tuning": causes.tuning()}
+
+    @cached_property
+    def _details(self) -> list[str]:
+        """Of the communication."""
         main = self._main
-        answers = {
-            "Costliest": findings.costliest(main.summary)[0],
-            "Overlap": findings.overlap(main.ranks),
-        }
+        found = findings.costliest(main.summary)
         if main.overlap and len(main.collectives):
-            answers["Cost to compute"] = findings.slowdown(self._slowdown)
-        answers["Waiting"] = findings.straggler(
-            main.ranks, main.job.missing_ranks, main.unseen_wait_us
-        )
+            found += [findings.overlap(main.ranks), findings.slowdown(self._slowdown)]
+        # Some rank always comes last, which is no news unless it holds up the step.
+        if not self._causes or self._causes.ranks_wait or main.job.missing_ranks:
+            found.append(findings.straggler(main.ranks, main.job.missing_ranks, main.unseen_wait_us))
         if self._benchmarks is not None:
-            answers["Against idle"] = findings.idle_speed(self._against_idle)
-        return answers
+            found.append(findings.idle_speed(self._against_idle))
+        return [text for text in found if not text.startswith("Unknown")]
 
     def _method_limits(self) -> list[str]:
         own = findings.KERNEL_LIMITS if self._main.overlap else findings.PLUGIN_LIMITS
         idle = findings.BASELINE_LIMITS if self._benchmarks is not None else ()
         return [*findings.LIMITS, *own, *idle]
 
-    def _write_report(self, folder: Folder, files: dict[str, str], problems: list[str]) -> None:
+    def _write_report(
+        self,
+        folder: Folder,
+        files: dict[str, str],
+        problems: list[str],
+        chosen: dict[str, "Figure"],
+    ) -> None:
         from overlapse.results.report import Section, page
         from overlapse.results.style import png
 
         section = Section(
             title="Trace analysis",
-            question="Where does this job's communication time go?",
-            findings=findings.costliest(self._main.summary),
+            question="Where does this job's time go, and why?",
+            findings=self._details,
             limits=self._method_limits(),
             answer={"Traces": self.hardware, **self._answers},
             tables={name: self.table(name) for name in TABLES if name != "calls"},
-            figures={name: self.figure(name) for name in self.figure_names},
+            figures={name: chosen.get(name) or self.figure(name) for name in self.figure_names},
         )
         images = {name: png(figure) for name, figure in section.figures.items()}
         for name, image in images.items():

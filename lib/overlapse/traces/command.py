@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import re
 import sys
 
 from overlapse.core.commands import Commands, inert, show
@@ -13,6 +14,15 @@ _SHOWN = (
     *("collective", "dtype", "ranks", "size_bytes", "count"),
     *("total_us", "mean_time_us", "mean_busbw_gb_s"),
 )
+
+
+def _ranks(text: str) -> list[int]:
+    parts = [
+        re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", part.strip()) for part in text.split(",")
+    ]
+    if not all(parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is no list of ranks, such as 0-3,8")
+    return [n for p in filter(None, parts) for n in range(int(p[1]), int(p[2] or p[1]) + 1)]
 
 
 def _trace(arguments: argparse.Namespace) -> int:
@@ -29,6 +39,7 @@ def _analyse(arguments: argparse.Namespace) -> int:
     import logging
 
     from overlapse.traces.analysis import TraceAnalysis, fewer
+    from overlapse.traces.findings import printed
     from overlapse.traces.folder import REPORT, WORKLOAD, Folder
     from overlapse.traces.read import PROGRESS
 
@@ -41,16 +52,22 @@ def _analyse(arguments: argparse.Namespace) -> int:
         arguments.paths, baseline=arguments.baseline, all_ranks=arguments.all_ranks
     )
     saved = analysis.save(
-        arguments.out, report=arguments.report, overwrite=arguments.overwrite, step=arguments.step
+        arguments.out,
+        report=arguments.report,
+        overwrite=arguments.overwrite,
+        step=arguments.step,
+        ranks=arguments.ranks,
     )
     for problem in fewer(analysis.problems()):
         print(f"overlapse: warning: {inert(problem)}", file=sys.stderr)
 
-    lines, summary = [repr(analysis), ""], analysis.table("summary")
+    lines = [repr(analysis), "", *printed(analysis.table("steps"), analysis.findings()), ""]
+    summary = analysis.table("summary")
     if len(summary):
         columns = [*_SHOWN, *["format"] * (summary["format"].nunique() > 1)]
         shown = summary.groupby("format").head(_SHOWN_ROWS)[columns]
         lines += [
+            "Totals over the trace:",
             shown.astype({"ranks": float, "size_bytes": float}).to_string(
                 index=False,
                 na_rep="",
@@ -61,7 +78,7 @@ def _analyse(arguments: argparse.Namespace) -> int:
             "",
         ]
     where = f"Report: {saved / REPORT}" if arguments.report else f"Tables: {saved}"
-    lines += [*analysis.findings(), "", where]
+    lines.append(where)
     if arguments.report or arguments.step is not None:
         try:
             analysis.workload(step=arguments.step)
@@ -75,7 +92,7 @@ def _analyse(arguments: argparse.Namespace) -> int:
 def add(command: Commands) -> None:
     trace = command(
         _trace,
-        "analyse a job's traces: cost, overlap and stragglers",
+        "say where a traced step's time goes, and why",
         "overlapse trace profiles/ --baseline runs/idle --out analysis",
     )
     trace.add_argument(
@@ -100,6 +117,12 @@ def add(command: Commands) -> None:
         "--no-report", dest="report", action="store_false", help="only tables and the timeline"
     )
     trace.add_argument(
-        "--step", type=int, metavar="N", help="the ProfilerStep for workload.json; default: typical"
+        "--step",
+        type=int,
+        metavar="N",
+        help="the ProfilerStep to draw, and for workload.json; default: a typical one",
+    )
+    trace.add_argument(
+        "--ranks", type=_ranks, metavar="LIST", help="the ranks to draw it for, such as 0-3,8"
     )
     trace.add_argument("--overwrite", action="store_true", help="replace an analysis in DIR")

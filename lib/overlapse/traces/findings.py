@@ -1,19 +1,26 @@
 """The answers to the report's questions, in sentences computed from the tables."""
 
 import re
+import shutil
+import sys
+import textwrap
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from overlapse.core.collectives import format_size
 from overlapse.traces.job import listing
 from overlapse.traces.overlap import BESIDE_SHARE, FEWEST_RUNS
+from overlapse.traces.steps import PARTS
 
 # A rank is named only if it causes this many times its even share of the waiting, or most of it.
 _STRAGGLER_EXCESS = 2
 _STRAGGLER_SHARE = 0.75
 _NOTABLE_WAIT = 0.02  # Of the time in calls.
 _UNSEEN_WAIT = 0.2  # Of the traced time.
+_ALIKE = 1.05  # Sizes within this ratio, such as those of DDP's buckets, are told as one.
+_SHOWN_RANKS = 16
 LIMITS = (
     "A call's time is its shortest over the ranks. It still holds any wait for a free SM.",
     "The rank with the shortest time is taken to have come last. In a one-way call, such as a "
@@ -21,6 +28,8 @@ LIMITS = (
     "Profiling slows the host, which can expose communication that is otherwise hidden.",
 )
 KERNEL_LIMITS = (
+    "A saving is an upper bound for the traced steps, with all else unchanged. Savings can "
+    "overlap, so they do not add up.",
     "Hidden and exposed time count whole calls, with their waiting.",
     f"A kernel is beside a collective if one covers {BESIDE_SHARE:.0%} of it. Kernels are the same "
     "if name, grid and block are, though their inputs may differ.",
@@ -45,7 +54,8 @@ def describe(row: Any) -> str:
     """A row of the summary, such as "all_gather of 8 MiB bfloat16 on 4 ranks"."""
     words = [row.collective]
     if pd.notna(row.size_bytes):
-        words.append(f"of {format_size(row.size_bytes)}")
+        about = "about " * (getattr(row, "sizes", 1) > 1)
+        words.append(f"of {about}{format_size(row.size_bytes)}")
     elif pd.notna(part_bytes := getattr(row, "part_bytes", None)):
         words.append(f"of {format_size(part_bytes or 0)} a rank")
     words += [row.dtype, f"on {row.ranks} ranks" if pd.notna(row.ranks) else ""]
@@ -65,8 +75,71 @@ def short_name(kernel: str) -> str:
     return name if len(name) <= 48 else f"{name[:45]}..."
 
 
+def alike(table: pd.DataFrame, by: str) -> pd.DataFrame:
+    """A summary or a baseline with near-equal sizes in one row, the largest `by` first."""
+    keys = ["collective", "dtype", "ranks"]
+    table = table.sort_values([*keys, "size_bytes"], ignore_index=True)
+    kinds, sizes = table.groupby(keys, dropna=False).ngroup(), table["size_bytes"].astype(float)
+    firsts, first = np.zeros(len(table), int), 0
+    for row, (kind, size) in enumerate(pairs := list(zip(kinds, sizes, strict=True))):
+        if kind != pairs[first][0] or not size <= _ALIKE * pairs[first][1]:
+            first = row
+        firsts[row] = first
+    grouped = table.groupby(firsts)
+    joined = grouped.first().assign(sizes=grouped.size(), count=grouped["count"].sum())
+    joined[by] = grouped[by].sum(min_count=1)
+    for name in table.columns.intersection(["mean_busbw_gb_s", "time_us", "idle_us"]):
+        total, count = table[name] * table["count"], table[name].notna() * table["count"]
+        joined[name] = total.groupby(firsts).sum() / count.groupby(firsts).sum()
+    return joined.sort_values(by, ascending=False, kind="stable", ignore_index=True)
+
+
+def by_rank(steps: pd.DataFrame) -> pd.DataFrame:
+    """Each rank's mean step."""
+    grouped = steps.groupby(["rank", "process"], dropna=False, sort=False)
+    return grouped[["step_us", *PARTS]].mean().reset_index()
+
+
+def step(steps: pd.DataFrame, unprofiled_us: float | None) -> str:
+    mean, ranks = steps[["step_us", *PARTS]].mean(), steps["process"].nunique()
+    parts = ", ".join(
+        f"{name.lower()} {duration(mean[part])} ({mean[part] / (mean['step_us'] or 1):.0%})"
+        for part, name in PARTS.items()
+    )
+    count, of_ranks = round(len(steps) / ranks), f"{ranks:,} rank{'s' * (ranks > 1)}"
+    if steps["step"].isna().all():
+        return (
+            "The traces mark no steps (call the profiler's step()), so a whole recording counts as "
+            f"one. It takes {duration(mean['step_us'])}, as a mean of {of_ranks}: {parts}."
+        )
+    over = f"{count:,} step{'s' * (count > 1)} on {of_ranks}"
+    after = f" Without the profiler it took {duration(unprofiled_us)}." if unprofiled_us else ""
+    return f"A step takes {duration(mean['step_us'])}, as a mean of {over}: {parts}.{after}"
+
+
+def printed(steps: pd.DataFrame, sentences: list[str]) -> list[str]:
+    """For a terminal, with the parts of each rank's step after the first sentence."""
+    if sys.stdout.isatty():
+        width = min(100, shutil.get_terminal_size().columns)
+        look = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
+        sentences = [textwrap.fill(text, width, **look) for text in sentences]  # type: ignore[arg-type]
+    if steps.empty:
+        return sentences
+    ranks = by_rank(steps)
+    table = (ranks[["step_us", *PARTS]] / 1000).set_axis(rank_labels(ranks))
+    shown = table.iloc[sorted(np.argsort(ranks["wait_us"].to_numpy())[:_SHOWN_RANKS])]
+    text = shown.rename(columns=lambda name: name.replace("_us", "_ms")).to_string(
+        float_format="{:.2f}".format
+    )
+    more = [f"These {len(shown)} of {len(table):,} ranks wait least. steps.csv has all."]
+    lines = [sentences[0], "", text, *more * (len(shown) < len(table)), ""]
+    for sentence in sentences[1:]:
+        lines += [sentence, *[""] * sentence.startswith(("Cause", "Nothing", "`overlapse tune`"))]
+    return lines
+
+
 def costliest(summary: pd.DataFrame) -> list[str]:
-    timed = summary[summary["total_us"] > 0]
+    timed = alike(summary[summary["total_us"] > 0], "total_us")
     if timed.empty:
         return ["No call has a time." if len(summary) else "The traces hold no communication."]
     sentences = []
@@ -74,25 +147,20 @@ def costliest(summary: pd.DataFrame) -> list[str]:
         count, total_us, busbw = timed.iloc[place][["count", "total_us", "mean_busbw_gb_s"]]
         speed = f", at a mean bus bandwidth of {busbw:.3g} GB/s" if pd.notna(busbw) else ""
         sentences.append(
-            f"{describe(row)} takes {duration(total_us)} in {count:,} call{'s' * int(count > 1)}, "
-            f"{total_us / timed['total_us'].sum():.0%} of all collectives' time{speed}."
+            f"{describe(row)} takes a total of {duration(total_us)} in {count:,} "
+            f"call{'s' * int(count > 1)}, {total_us / timed['total_us'].sum():.0%} of all "
+            f"collectives' time{speed}."
         )
     return sentences
 
 
 def overlap(ranks: pd.DataFrame) -> str:
     known = ranks[ranks["overlap_pct"].notna()]
-    if ranks["exposed_us"].isna().all():
-        return "Unknown: only PyTorch's traces hold the compute kernels."
     if known.empty:
         return "There is no communication to hide."
     hidden = 1 - known["exposed_us"].sum() / known["comm_us"].sum()
     spread = f" ({known['overlap_pct'].min():.1f}% to {known['overlap_pct'].max():.1f}% by rank)"
-    return (
-        f"Compute hides {hidden:.1%} of the communication{spread * (len(known) > 1)}. "
-        f"{duration(known['exposed_us'].mean())} a rank is exposed, "
-        f"{known['exposed_us'].sum() / known['span_us'].sum():.0%} of the traced time."
-    )
+    return f"Compute hides {hidden:.1%} of the time in collectives{spread * (len(known) > 1)}."
 
 
 def slowdown(table: pd.DataFrame) -> str:
@@ -107,7 +175,7 @@ def slowdown(table: pd.DataFrame) -> str:
     if worst["extra_us"] > 0:
         sentence += (
             f" {short_name(worst['kernel'])} loses the most: {duration(worst['extra_us'])} over "
-            f"all ranks, at {worst['slowdown']:.2f}x."
+            f"all ranks and steps, at {worst['slowdown']:.2f}x."
         )
     return sentence
 
@@ -148,7 +216,7 @@ def _straggler_among_some(ranks: pd.DataFrame, missing: list[int], unseen_wait_u
 
 
 def idle_speed(table: pd.DataFrame) -> str:
-    known = table[table["idle_us"].notna()]
+    known = alike(table[table["idle_us"].notna()], "extra_us")
     if known.empty:
         return "The baseline has none of these collectives at their size and number of ranks."
     idle_us = (known["idle_us"] * known["count"]).sum()
@@ -159,6 +227,7 @@ def idle_speed(table: pd.DataFrame) -> str:
     if known["extra_us"].iloc[0] > 0:
         sentence += (
             f" {describe(next(known.itertuples()))} loses the most: "
-            f"{duration(known['extra_us'].iloc[0])}, at {known['slowdown'].iloc[0]:.2f}x."
+            f"{duration(known['extra_us'].iloc[0])} in all, at "
+            f"{known['time_us'].iloc[0] / known['idle_us'].iloc[0]:.2f}x."
         )
     return sentence

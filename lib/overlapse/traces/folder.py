@@ -14,8 +14,18 @@ from overlapse.core.runs import RESULTS_MARK
 from overlapse.core.version import __version__
 
 FORMAT = 1
-TABLES = ("collectives", "summary", "ranks", "steps", "slowdown", "baseline", "calls")
-FIGURES = ("cost", "bandwidth", "overlap", "slowdown", "waiting", "baseline", "timeline")
+TABLES = ("collectives", "summary", "ranks", "steps", "causes", "slowdown", "baseline", "calls")
+FIGURES = (
+    "steps",
+    "causes",
+    "timeline",
+    "cost",
+    "bandwidth",
+    "overlap",
+    "slowdown",
+    "waiting",
+    "baseline",
+)
 TIMELINE, REPORT, WORKLOAD = "timeline.json.gz", "report.html", "workload.json"
 GROUPS = "groups.csv"
 _FILES = (

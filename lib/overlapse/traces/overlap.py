@@ -36,6 +36,10 @@ class Union:
         """How much of each given interval is covered."""
         return self._until(end) - self._until(start)
 
+    def holds(self, times: Times) -> NDArray[np.bool_]:
+        latest = np.searchsorted(self.start, times, "right")
+        return np.asarray(times < np.append(-np.inf, self.end)[latest])
+
     def __or__(self, other: "Union") -> "Union":
         return Union(np.append(self.start, other.start), np.append(self.end, other.end))
 

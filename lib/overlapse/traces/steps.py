@@ -1,17 +1,25 @@
 """Where each step's time goes on each rank: compute, transfer, waiting for another rank, idle."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from overlapse.core.errors import OverlapseError
+from overlapse.traces.job import listing
 from overlapse.traces.lane import launch_times
 from overlapse.traces.overlap import Union, spans
 from overlapse.traces.readers.calls import Places, Times, Trace, codes, split
 from overlapse.traces.tables import Tables
 
-PARTS = ("compute_us", "transfer_us", "wait_us", "idle_us")
+PARTS = {
+    "compute_us": "Compute",
+    "transfer_us": "Transfer",
+    "wait_us": "Waiting for another rank",
+    "idle_us": "Idle",
+}
 _TIMES = ("step_us", *PARTS, "copy_us", "start_us")
 
 
@@ -65,6 +73,13 @@ class RankSteps:
         marks = np.array([kind.work == work for kind in self.trace.kernel_kinds])
         return np.take(marks, self.kernels["kind"])
 
+    def during(self, *doings: str) -> NDArray[np.void]:
+        """The spans in which the host did one of these."""
+        marks = np.array([kind.doing in doings for kind in self.trace.host_kinds], bool)
+        host: NDArray[np.void] = self.trace.host[marks[self.trace.host["kind"]]]
+        host["start_us"] += self.shift_us
+        return host
+
     def running(self, work: str) -> Union:
         return Union(*spans(self.kernels[self.does(work)]))
 
@@ -100,6 +115,23 @@ class Steps:
             for place, process in enumerate(job.processes)
             for trace in process.traces
         ]
+
+    def chosen(self, step: int | None) -> int | None:
+        """That step, or else the one of median length. None if the traces mark none."""
+        lengths = self.table.groupby("step")["step_us"].max().sort_values()
+        if step is not None and step not in lengths.index:
+            known = f"Choose from: {listing(sorted(lengths.index))}" * bool(len(lengths))
+            raise OverlapseError(f"the traces have no step {step}. {known or 'They mark none'}.")
+        return int(lengths.index[len(lengths) // 2]) if step is None and len(lengths) else step
+
+    def checked(self, ranks: Sequence[int]) -> list[int]:
+        known = sorted({p.rank for p in self.tables.job.processes if p.rank is not None})
+        unknown = [rank for rank in ranks if rank not in known]
+        if unknown or not len(ranks):
+            lacking = f"the traces have no rank {unknown[0]!r}" if len(ranks) else "ranks is empty"
+            choice = f"Choose from: {listing(known)}" if known else "They number none"
+            raise OverlapseError(f"{lacking}. {choice}.")
+        return list(ranks)
 
     @cached_property
     def table(self) -> pd.DataFrame:

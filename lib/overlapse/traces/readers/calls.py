@@ -28,6 +28,7 @@ CALL = np.dtype(
     ]
 )
 KERNEL = np.dtype([("kind", "i4"), ("start_us", "f8"), ("time_us", "f8"), ("launch_us", "f8")])
+SPAN = np.dtype([("kind", "i4"), ("start_us", "f8"), ("time_us", "f8")])
 
 
 class CallKind(NamedTuple):
@@ -63,6 +64,11 @@ class KernelKind(NamedTuple):
     work: str  # compute, comm or memory.
 
 
+class HostKind(NamedTuple):
+    doing: str  # Such as input or sync: see kineto_host.py.
+    name: str  # As the file spells it.
+
+
 class Format(NamedTuple):
     """A profiler's files: how to tell them, how to read them, and what they hold."""
 
@@ -95,6 +101,8 @@ class Trace:
     kernel_kinds: list[KernelKind] = field(default_factory=list)
     kernels: NDArray[np.void] = field(default_factory=lambda: np.empty(0, KERNEL))
     steps: list[tuple[int, float, float]] = field(default_factory=list)  # Number, start and end.
+    host_kinds: list[HostKind] = field(default_factory=list)
+    host: NDArray[np.void] = field(default_factory=lambda: np.empty(0, SPAN))  # In order of start.
     # When the host made a stream wait, or waited itself.
     waits_us: Times = field(default_factory=lambda: np.empty(0))
     # The start and end of the host's work on each call.

@@ -1,4 +1,4 @@
-"""PyTorch's profiler traces (Kineto), from NVIDIA and AMD GPUs. Only kernels and calls are kept."""
+"""PyTorch's profiler traces (Kineto), from NVIDIA and AMD GPUs and from the CPU."""
 
 import math
 import re
@@ -19,9 +19,12 @@ from overlapse.traces.readers.json_array import FAULTS, Elements, mend
 from overlapse.traces.readers.kernel_names import is_nccl, other_collective
 from overlapse.traces.readers.kineto_calls import Calls, Group
 from overlapse.traces.readers.kineto_events import Category, Event, Threads, arguments
+from overlapse.traces.readers.kineto_host import Host
 
 _EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
 _HOST_NAMES = ("nccl:", "record_param_comms", *kineto_gloo.NAMES, "ProfilerStep#")
+_NCCL = re.compile(rb'"backend"\s*:\s*"nccl"')
+_BLOCKING_COPY_US = 100  # A copy to pageable memory waits for the GPU within its launch.
 _Id = Annotated[int, msgspec.Meta(ge=-1, le=2**63 - 1)]
 
 
@@ -69,7 +72,7 @@ def _recognises(head: bytes) -> bool:
 
 def _read(path: Path, blocks: Iterator[bytes]) -> Trace:
     before, start = _find_events(blocks)
-    elements, kept = Elements(Event, start, blocks), _Kept()
+    elements, kept = Elements(Event, start, blocks), _Kept(may_be_cpu=not _NCCL.search(before))
     for events in elements:
         kept.add(events)
     header = _header(before + b"]" + elements.tail)
@@ -111,6 +114,7 @@ def _read(path: Path, blocks: Iterator[bytes]) -> Trace:
         waits_us=np.asarray(kept.waits),
         call_spans_us=np.array(spans).reshape(-1, 2),
     )
+    kept.host.finish(trace, kept.main_thread)
     kineto_gloo.add_calls(trace, kept.calls.host, groups)
     return trace
 
@@ -159,11 +163,13 @@ def _find_events(blocks: Iterator[bytes]) -> tuple[bytes, bytes]:
 class _Kept:
     """The little of a trace that outlives its block, in columns."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_cpu: bool) -> None:
         self.kinds: list[KernelKind] = []
         self.steps: list[tuple[int, float, float]] = []
         self.threads = Threads()
         self.calls = Calls(self.threads)
+        self.host = Host(self.threads, may_be_cpu)
+        self.main_thread: int | None = None
         self.untimed = 0
         self.waits = array("d")
         self._runtime = _Runtime()
@@ -174,27 +180,38 @@ class _Kept:
 
     def add(self, events: list[Event]) -> None:
         """This loop sees every event of a trace."""
-        kernels, launches, host = [], [], []
+        kernels, launches, host, spans = [], [], [], []
         flow, operator, annotation = Category.FLOW, Category.OPERATOR, Category.ANNOTATION
-        runtime, driver = Category.RUNTIME, Category.DRIVER
+        runtime, driver, python = Category.RUNTIME, Category.DRIVER, Category.PYTHON
         on_gpu = Category.KERNEL, Category.COPY, Category.FILL
         doings, waits = self._runtime, self.waits
+        functions, annotations = self.host.functions, self.host.annotations
         for event in events:
             if (category := event.cat) is flow:
                 continue
             if category is operator or category is annotation:
                 if event.name.startswith(_HOST_NAMES):
                     host.append(event)
+                if (functions if category is operator else annotations)[event.name]:
+                    spans.append(event)
             elif category is runtime or category is driver:
                 if does := doings[event.name]:
                     launches.append(event) if does == "launch" else waits.append(event.ts)
+                if does != "launch" and functions[event.name]:
+                    spans.append(event)
             elif category in on_gpu:
                 if 0 <= event.dur < 1e15 and -1e17 < event.ts < 1e17:
                     kernels.append(event)
                 else:
                     self.untimed += 1
+            elif category is python and functions[event.name]:
+                spans.append(event)
         self._add_host(host)
         self._add_kernels(kernels)
+        copies = [e for e in launches if e.dur > _BLOCKING_COPY_US and "Memcpy" in e.name]
+        self.host.add(spans, copies)
+        if self.host.operators and not self.kinds:
+            self.host.add_operators(events)
         links, threads, starts = self._launches
         links.fromlist([link.correlation for link in arguments(launches, _Link)])
         threads.fromlist([self.threads[event.tid] for event in launches])
@@ -209,6 +226,7 @@ class _Kept:
                 self.calls.host.append(event)
             elif number := re.fullmatch(r"ProfilerStep#([0-9]{1,15})", event.name):
                 self.steps.append((int(number[1]), event.ts, event.ts + event.dur))
+                self.main_thread = self.threads[event.tid]
 
     def _add_kernels(self, events: list[Event]) -> None:
         links, kinds, starts, times = self._kernels

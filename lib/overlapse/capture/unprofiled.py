@@ -1,0 +1,41 @@
+"""Timing the steps that follow a recording, to tell the profiler's cost from the job's own."""
+
+import json
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from overlapse.core.files import write_whole
+from overlapse.core.runs import unprofiled_beside
+
+_SKIPPED, _TIMED = 2, 8  # Steps. In the first, other ranks may still be saving their traces.
+
+
+class Unprofiled:
+    """It never waits for the GPU."""
+
+    def __init__(self, trace: Path) -> None:
+        self._path, self._on_gpu = unprofiled_beside(trace), torch.cuda.is_initialized()
+        self._ends: list[Any] = []
+        self.done = False
+
+    def end_step(self) -> None:
+        if self._on_gpu:  # The host's clock would miss that it is running ahead.
+            self._ends.append(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+            self._ends[-1].record()
+        else:
+            self._ends.append(time.perf_counter())
+        if len(self._ends) == _SKIPPED + _TIMED:
+            self.save()
+
+    def save(self) -> None:
+        self.done, steps = True, pairwise(self._ends[_SKIPPED - 1 :])
+        if self._on_gpu:
+            times_us = [1e3 * start.elapsed_time(end) for start, end in steps if end.query()]
+        else:
+            times_us = [1e6 * (end - start) for start, end in steps]
+        if len(times_us) >= 3:
+            write_whole(self._path, json.dumps({"step_us": times_us}))

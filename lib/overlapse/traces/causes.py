@@ -1,0 +1,442 @@
+"""Why a step is slow: each cause with its evidence, the most that it costs, and a remedy."""
+
+import os
+from collections import Counter
+from functools import cached_property
+from statistics import median_high
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from overlapse.core.collectives import format_size
+from overlapse.core.errors import OverlapseError
+from overlapse.core.files import read_text
+from overlapse.core.runs import unprofiled_beside
+from overlapse.traces.findings import duration, short_name
+from overlapse.traces.job import listing
+from overlapse.traces.losses import Losses
+from overlapse.traces.readers.calls import Times
+from overlapse.traces.readers.kineto_host import PAUSES
+from overlapse.traces.steps import Steps
+
+COLUMNS = ["cause", "ranks", "saving_us", "saving_pct", "evidence", "remedy"]
+WORTH_TUNING = 0.05  # Of the step.
+_OTHER_KERNELS = 0.25  # Of a rank's extra compute, in kernels that others lack: it has more work.
+
+
+class Cause(NamedTuple):
+    title: str
+    evidence: str  # For a step, on the rank that loses most.
+    remedy: str
+    least: float = 0.05  # The share of the step from which it is named.
+    judged: str = "median"  # By which step: the median, the mean, or the mean of the later ones.
+
+
+CAUSES = {
+    "input": Cause(
+        "The input pipeline",
+        "The {device} has no work for {lost} a step while the host is in {name}.",
+        "Load in the background (DataLoader's num_workers and prefetch_factor), or prepare the "
+        "data beforehand.",
+        judged="later",
+    ),
+    "garbage collection": Cause(
+        "Garbage collection",
+        "Python's collector holds up the {device} in {steps}, for {lost} a step on average.",
+        "Call gc.freeze() after set-up. Or call gc.disable(), and gc.collect() on all ranks in the "
+        "same step.",
+        judged="mean",
+    ),
+    "checkpoint": Cause(
+        "Saving checkpoints",
+        "{name} holds up the {device} in {steps}, for {lost} a step on average.",
+        "Save less often, or with torch.distributed.checkpoint.async_save. If the job saves more "
+        "rarely than in these steps, the saving is that much smaller.",
+        judged="mean",
+    ),
+    "logging": Cause(
+        "Logging",
+        "The {device} has no work while the host is in {name}: in {steps}, for {lost} a step on "
+        "average.",
+        "Log less often, or from another thread (logging.handlers.QueueHandler).",
+        judged="mean",
+    ),
+    "allocator": Cause(
+        "Allocating memory",
+        "The GPU has no work for {lost} a step during {count} calls such as {name}.",
+        "Remove torch.cuda.empty_cache() from the loop. If memory is nearly full or shapes vary, "
+        "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+        judged="mean",
+    ),
+    "pause": Cause(
+        "A pause of the host",
+        "The host starts no work for up to {pause}, in {steps}.",
+        "Look at what the script does there. A profile with with_stack=True, or a record_function "
+        "around the suspect, names it.",
+        judged="later",
+    ),
+    "copies": Cause(
+        "Copies between host and GPU",
+        "{count} copies a step take {lost} with no compute beside them.",
+        "Copy less, or from pinned memory on a stream of its own, a step ahead.",
+    ),
+    "sync": Cause(
+        "Host synchronisation",
+        "The host waits for the GPU {times} a step{reads}. It cannot queue work ahead, so "
+        "the GPU has none for {lost}.",
+        "Keep values on the GPU: avoid .item(), .cpu(), print(tensor) and `if tensor` in the step, "
+        "and read results every so many steps.",
+    ),
+    "host": Cause(
+        "A host too slow to keep the {device} busy",
+        "The {device} has no work for {lost} a step, in short gaps between {count} {kernels}. "
+        "{profiler}",
+        "Run fewer and larger {kernels}: a larger batch, no Python loops over tensors, a fused "
+        "optimizer, torch.compile{graphs}.",
+        least=0.1,
+    ),
+    "queued kernels": Cause(
+        "Queued kernels that do not start",
+        "For {lost} a step the host has queued work, and the GPU runs nothing of this rank's.",
+        "Check with nvidia-smi whether another process or rank uses that GPU. If none does, fuse "
+        "small kernels, or look for a stream that waits for work which the trace lacks.",
+        least=0.1,
+    ),
+    "more work": Cause(
+        "More work",
+        "It computes {lost} a step longer than the median rank, and runs {kernels} that differ "
+        "from that rank's, above all {kernel}.",
+        "Give all ranks the same work: batch by the number of tokens, balance stages or experts, "
+        "and share out what only one rank does.",
+    ),
+    "slower kernels": Cause(
+        "The same {kernels} running slower",
+        "It computes {lost} a step longer than the median rank, in the same {kernels}{shapes}.",
+        "{hardware}",
+    ),
+    "repeated reductions": Cause(
+        "Gradients reduced in every micro-batch",
+        "{count} reductions a step are repeated before the optimizer runs, and cost {lost}.",
+        "Reduce only in the last micro-batch: DDP's no_sync(), or FSDP2's "
+        "set_requires_gradient_sync(False), which takes memory. `overlapse tune --reduce-once` "
+        "does it for you.",
+    ),
+    "repeated gathers": Cause(
+        "Parameters gathered again and again",
+        "{count} all-gathers a step fetch parameters that have not changed, and cost {lost}.",
+        "If memory allows, keep them: reshard_after_forward=False, and between micro-batches "
+        "set_reshard_after_backward(False). `overlapse tune` tries this.",
+    ),
+    "small buckets": Cause(
+        "Tiny gradient buckets",
+        "{count} reductions a step, with a median size of {size}, cost {lost}.",
+        "Raise DDP's bucket_cap_mb, which `overlapse tune` tries, or shard larger modules.",
+    ),
+    "unused parameters": Cause(
+        "find_unused_parameters",
+        "DDP searches the graph for unused parameters and reduces a map of them, which costs "
+        "{lost} a step.",
+        "Set find_unused_parameters=False, or static_graph=True if the same ones are always "
+        "unused.",
+        least=0.01,
+    ),
+    "bubbles": Cause(
+        "Pipeline bubbles",
+        "Even the busiest rank spends {least} a step in sends and receives, with no compute "
+        "beside them.",
+        "Use more micro-batches, or an interleaved or zero-bubble schedule.",
+    ),
+    "link": Cause(
+        "A link far below its baseline",
+        "{count} calls a step take {ratio} their time in the baseline, and {lost} of the excess "
+        "has no compute beside it.",
+        "Check the transport and the channels with `overlapse profile --with debug`, and the "
+        "machine with `overlapse doctor`.",
+    ),
+    "exposed gather": Cause(
+        "A gather that nothing hides",
+        "Of {count} all-gathers a step, the largest of {largest}, {lost} has no compute beside it.",
+        "Shard each layer by itself, so that the next one's gather runs beside it, and prefetch "
+        "(set_modules_to_forward_prefetch).",
+        least=0.1,
+    ),
+    "communication": Cause(
+        "Communication that nothing hides",
+        "Of {count} calls a step, {lost} of transfer has no compute beside it.",
+        "Run `overlapse tune`. Or send less for each sample: a larger batch, gradient accumulation, "
+        "or gradients in bf16.",
+        least=0.1,
+    ),
+    "other libraries": Cause(
+        "Communication outside NCCL that nothing hides",
+        "Of {count} kernels a step that send data, such as DeepEP's or a custom all-reduce, {lost} "
+        "has no compute beside it.",
+        "Overlap them with another micro-batch's compute, if that library can. NCCL's settings do "
+        "not reach them.",
+        least=0.1,
+    ),
+    "untraced ranks": Cause(
+        "Transfer, or waiting for a rank that has no trace",
+        "{count} calls a step were not recorded by all their ranks, and {lost} of them has no "
+        "compute beside it.",
+        "Trace every rank to tell the two apart.",
+        least=0.1,
+    ),
+    "jitter": Cause(
+        "Ranks that are late by turns",
+        "Different ranks come last to different calls, so even the busiest waits {least} a step.",
+        "Give each rank cores of its own and inputs of the same size, or meet less often.",
+        least=0.1,
+    ),
+}
+_PATTERNS = ("repeated reductions", "repeated gathers", "small buckets")
+_TRANSFERS = ("link", "exposed gather", "communication", "untraced ranks")
+_CALLS = (*_PATTERNS, *_TRANSFERS, "unused parameters", "bubbles", "other libraries")
+_HOST = (*PAUSES, "allocator", "pause", "sync", "host")
+_ON_GPU = {
+    "device": "GPU",
+    "kernels": "kernels",
+    "graphs": " or CUDA graphs",
+    "hardware": "Check that GPU's clock, temperature and power limit (nvidia-smi -q -d "
+    "PERFORMANCE), and whether another process uses it.",
+}
+_ON_CPU = {
+    "device": "CPU",
+    "kernels": "operators",
+    "graphs": "",
+    "hardware": "Check that rank's number of threads, and whether another process uses its cores.",
+}
+
+
+class Causes:
+    """A step lasts as long as the rank that needs longest by itself, without waiting for others.
+
+    So a cause saves what that longest time would shrink by, if every rank got back what it loses.
+    The arrays here have a value for each row of the table of steps.
+    """
+
+    def __init__(self, steps: Steps, baseline: pd.DataFrame, slowdown: pd.DataFrame) -> None:
+        self._steps, tables = steps.table, steps.tables
+        self._beside_us = max(0.0, slowdown["extra_us"].sum()) / len(self._steps)
+        keys = ["collective", "dtype", "ranks", "size_bytes"]
+        calls = tables.collectives[[*keys, "time_us", "complete"]].assign(idle_us=np.nan)
+        calls["by_name"] = tables.of_kind("by_name", tables.first)
+        if len(baseline):
+            idle = calls[keys].merge(baseline[[*keys, "idle_us"]], "left", keys)
+            calls["idle_us"] = idle["idle_us"].to_numpy()
+        calls = calls.drop(columns="ranks").astype({"size_bytes": float})
+        columns = {str(name): column.to_numpy() for name, column in calls.items()}
+        self._losses = [
+            Losses(
+                line, {n: c[tables.matches.collective_of[line.places]] for n, c in columns.items()}
+            )
+            for line in steps.timelines
+        ]
+        self._rows = [(own, n) for own in self._losses for n in range(len(own.line.numbers))]
+        self._place = np.array([own.line.place for own, _ in self._rows])
+        turn = self._steps.groupby(["process", "step"], dropna=False).cumcount()
+        self._step = pd.factorize(self._steps["step"].fillna(-1) * len(turn) + turn)[0]
+        self.step_us = float(self._steps["step_us"].mean())
+        self._words = _ON_CPU if steps.timelines[0].trace.on_cpu else _ON_GPU
+        self._other_kernels: Counter[str] = Counter()
+
+        self._missing_ranks = bool(tables.job.missing_ranks)
+        self.unprofiled_us = _unprofiled_us(steps)
+        # The first step begins with an empty queue, and holds the profiler's own start.
+        later = np.array([n > 0 or len(own.line.numbers) < 3 for own, n in self._rows])
+        self._later = self._over_ranks(later.astype(float), "min") > 0
+
+        wait_us = self._joined("wait_us")
+        self._mutual_us = self._over_ranks(wait_us, "min")  # For each step: what all ranks wait.
+        self._mutual = self._mutual_us[self._step] / wait_us.clip(min=1e-9)
+        self._own_us = self._steps["step_us"].to_numpy() - wait_us - self._joined("slowed_us")
+
+    def _over_ranks(self, values: Times, how: str) -> Times:
+        return np.asarray(pd.Series(values).groupby(self._step).agg(how))
+
+    def _joined(self, name: str) -> Times:
+        return np.concatenate([getattr(own, name) for own in self._losses])
+
+    def _typical(self, each_step: Times, judged: str) -> float:
+        if judged == "later" and self._later.any():
+            each_step = each_step[self._later]
+        return float(np.median(each_step) if judged == "median" else each_step.mean())
+
+    @cached_property
+    def _overhead_us(self) -> float:
+        """What the profiler adds to a step, at least."""
+        traced_us = np.quantile(self._over_ranks(self._steps["step_us"].to_numpy(), "min"), 0.5, method="lower")
+        return max(0.0, float(traced_us) - (self.unprofiled_us or np.inf))
+
+    def _column(self, table: str, cause: str) -> Times:
+        found = (getattr(own, table).get(cause, np.zeros(len(own.wait_us))) for own in self._losses)
+        return np.concatenate(list(found))
+
+    @cached_property
+    def _lost(self) -> dict[str, Times]:
+        lost = {cause: self._column("lost", cause) for cause in CAUSES}
+        for cause in _CALLS:
+            # Each needless call is also one more place at which to wait.
+            blamed = "jitter" if cause in (*_TRANSFERS, "other libraries") else cause
+            lost[blamed] += self._mutual * self._column("waited", cause)
+        # The profiler slows only the host, so the device would not be without work for that long.
+        real_us = (self._joined("starved_us") - self._overhead_us).clip(min=0)
+        lost |= {cause: np.minimum(lost[cause], real_us) for cause in _HOST}
+        lost["host"] = (self._column("lost", "host") - self._overhead_us).clip(min=0)
+        return lost | self._extra_compute()
+
+    def _extra_compute(self) -> dict[str, Times]:
+        compute_us = (self._steps["compute_us"] - self._steps["copy_us"]).to_numpy()
+        compute_us = compute_us - self._joined("slowed_us")
+        more, slower = np.zeros((2, len(compute_us)))
+        for rows in pd.Series(compute_us).groupby(self._step).indices.values():
+            middle = rows[np.argsort(compute_us[rows])[(len(rows) - 1) // 2]]
+            late = rows[compute_us[rows] - compute_us[middle] > 0.02 * self.step_us]
+            usual = self._rows[middle][0].work_in(self._rows[middle][1]) if len(late) else {}
+            for row in late:
+                extra_us, (own, step) = compute_us[row] - compute_us[middle], self._rows[row]
+                other: Counter[str] = Counter()
+                for kind, (count, time_us) in own.work_in(step).items():
+                    other[kind[0]] += int(time_us * max(0, 1 - usual.get(kind, (0,))[0] / count))
+                if other.total() >= _OTHER_KERNELS * extra_us:
+                    more[row] = extra_us
+                    self._other_kernels += other
+                else:
+                    slower[row] = extra_us
+        # A rank that is slower in one step, and another in the next, is noise.
+        always = pd.Series(slower).groupby(self._place).quantile(0.25, "lower")
+        return {"more work": more, "slower kernels": slower * (always[self._place].to_numpy() > 0)}
+
+    def _saving_us(self, lost: Times, judged: str = "median") -> float:
+        each = self._over_ranks(self._own_us, "max") - self._over_ranks(self._own_us - lost, "max")
+        # Where ranks are late by turns, one's loss can also be the cause of the others' waiting.
+        each = np.minimum(each + self._mutual_us, self._over_ranks(lost, "max"))
+        return self._typical(each, judged)
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        rows = []
+        for name, cause in CAUSES.items():
+            if (lost := self._lost[name]).any():
+                saving_us = self._saving_us(lost, cause.judged)
+                if saving_us > cause.least * self.step_us:
+                    ranks, words = self._evidence(name, lost)
+                    texts = (text.format_map(words) for text in (cause.evidence, cause.remedy))
+                    share = 100 * saving_us / self.step_us
+                    rows.append((name, ranks, round(saving_us, 3), share, *texts))
+        table = pd.DataFrame(rows, columns=COLUMNS)
+        return table.sort_values("saving_us", ascending=False, ignore_index=True)
+
+    def _evidence(self, name: str, lost: Times) -> tuple[str, dict[str, Any]]:
+        """The ranks that it is on, unless that is all, and the words for its sentences."""
+        by_rank, judged = pd.Series(lost).groupby(self._place).mean(), CAUSES[name].judged
+        own = self._place == by_rank.idxmax()
+        worst = self._rows[int(np.argmax(np.where(own, lost, -1)))][0]
+        hit = self._steps["rank"][np.isin(self._place, by_rank.index[by_rank >= by_rank.max() / 2])]
+        everywhere = name in (*_CALLS, "jitter") or len(hit) == len(lost) or hit.isna().any()
+        count = round(self._column("counts", name)[own].mean())
+        profiler = "The profiler itself widens these gaps."
+        if self.unprofiled_us:
+            profiler = f"That leaves out the {duration(self._overhead_us)} which the profiler adds."
+        words = self._words | {
+            "lost": duration(self._typical(self._over_ranks(lost, "max"), judged)),
+            "least": duration(self._typical(self._over_ranks(lost, "min"), judged)),
+            "count": f"{count:,}",
+            "times": f"{count:,} times" if count > 1 else "once",
+            "profiler": profiler,
+            "steps": f"{np.count_nonzero(lost[own] > lost[own].max() / 10)} of {own.sum()} steps",
+            "kernel": short_name(
+                max(self._other_kernels, key=self._other_kernels.__getitem__, default="")
+            ),
+        }
+        return "" if everywhere else listing(sorted(set(hit))), words | _details(name, worst)
+
+    def answers(self) -> dict[str, str]:
+        """A paragraph for each cause, the largest first."""
+        answers = {}
+        for number, row in enumerate(self.table.to_dict("records"), 1):
+            ranks = row["ranks"]
+            where = f" on rank{'s' * (not ranks.isdecimal())} {ranks}" if ranks else ""
+            answers[f"Cause {number}"] = (
+                f"{CAUSES[row['cause']].title.format_map(self._words)}{where}. "
+                f"Removing it saves up to {duration(row['saving_us'])} a step "
+                f"({row['saving_pct']:.0f}%). {row['evidence']} {row['remedy']}"
+            )
+        return answers or {
+            "Causes": "Nothing stands out: no cause takes a notable share of the step."
+        }
+
+    @property
+    def ranks_wait(self) -> bool:
+        """Whether the waiting for one rank is a notable share of the step, or cannot be told."""
+        table = self.table
+        return bool(
+            ((table["ranks"] != "") | table["cause"].isin(["untraced ranks", "jitter"])).any()
+        )
+
+    def tuning(self) -> str:
+        """Whether `tune` is worth running."""
+        transfer_us = self._joined("transfer_us") - self._column("lost", "other libraries")
+        calls_us = np.sum([self._lost[cause] for cause in (*_PATTERNS, *_TRANSFERS)], axis=0)
+        most_us = self._saving_us(np.maximum(transfer_us, calls_us) + self._beside_us)
+        share = most_us / self.step_us
+        most = f"free communication would save at most {duration(most_us)} a step ({share:.0%})"
+        if share < WORTH_TUNING:
+            return f"`overlapse tune` is not worth running: {most}."
+        if self._missing_ranks:
+            return (
+                f"`overlapse tune` may be worth running: {most}, but that includes any waiting for "
+                "ranks without a trace."
+            )
+        others = self.table[~self.table["cause"].isin([*_PATTERNS, *_TRANSFERS])]
+        after = ", once the larger cause is gone" * bool((others["saving_us"] > most_us).any())
+        return f"`overlapse tune` is worth running{after}: {most}. Tuning gains a part of that."
+
+
+class _Unprofiled(msgspec.Struct):
+    step_us: list[Annotated[float, msgspec.Meta(gt=0, lt=1e15)]]
+
+
+def _unprofiled_us(steps: Steps) -> float | None:
+    """The median of the steps that `profile` timed after its recording, if it did."""
+    times_us: list[float] = []
+    for line in steps.timelines:
+        if os.path.isfile(path := unprofiled_beside(line.trace.path)):
+            try:
+                times_us += msgspec.json.decode(read_text(path), type=_Unprofiled).step_us
+            except msgspec.DecodeError as error:
+                raise OverlapseError(f"{path} is damaged ({error}). Delete it.") from None
+    return median_high(times_us) if times_us else None
+
+
+def _details(cause: str, own: Losses) -> dict[str, str]:
+    """What one rank's trace adds to the evidence."""
+    line, kinds = own.line, own.line.trace.host_kinds
+    if len(host := line.during(cause)):
+        name = kinds[np.bincount(host["kind"], host["time_us"]).argmax()].name
+        reads = np.count_nonzero(line.step_of(line.during("read")["start_us"]) >= 0)
+        return {
+            "name": "the DataLoader" if "DataLoader" in name else short_name(name),
+            "reads": ", as for .item() or an `if` on a tensor" * bool(reads),
+        }
+    if (marks := own.marked.get(cause)) is not None:
+        sizes, time_us, idle_us = (
+            own.calls[n][marks] for n in ("size_bytes", "time_us", "idle_us")
+        )
+        sizes = sizes[np.isfinite(sizes)]
+        size, largest = (
+            format_size(int(how(sizes))) if len(sizes) else "unknown size"
+            for how in (np.median, np.max)
+        )
+        return {"size": size, "largest": largest, "ratio": f"{time_us.sum() / idle_us.sum():.1f}x"}
+    pause_us, start_us = own.longest_pause
+    label, following = own.label_at(start_us + pause_us / 2), own.kernel_after(start_us)
+    where = f" within {short_name(label)}" if label else ""
+    where += f" before {short_name(following)}" if following else ""
+    shaped = any(kind.shape for kind in line.trace.kernel_kinds)
+    return {
+        "pause": f"{duration(pause_us)} at a time{where}",
+        "shapes": "" if shaped else ", though the trace has no shapes to show their inputs' size",
+    }
