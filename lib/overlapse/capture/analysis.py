@@ -91,7 +91,7 @@ def _read_traces(result: Profile, outcome: Outcome, report: bool) -> None:
         # A tool's folder that a copy has lost is given as it is, so that the analysis names it.
         files = [f for t in outcome.traced for f in files_of(result.out, t) or [result.out / t]]
         result.analysis = _Analysis(files, outcome, result._problems)
-        result._findings[:0] = result.analysis.findings()
+        result._findings += result.analysis.findings()
         result.analysis.save(result.out, report=report, overwrite=True)
 
 

@@ -91,7 +91,9 @@ class TraceAnalysis(Results):
         calls, ranks, idle = main.collectives, main.ranks, self._against_idle
         steps, causes = self._steps.table, self._table("causes")
         timed = np.append((calls["start_us"] + calls["time_us"]).notna(), len(steps) > 0)
-        drawn: dict[str, tuple[object, Any]] = {  # What each figure is drawn from, and the rows that have data for it.
+        drawn: dict[
+            str, tuple[object, Any]
+        ] = {  # What each figure is drawn from, and the rows that have data for it.
             "steps": (steps, steps["step_us"] > 0),
             "causes": (causes, causes["saving_us"] > 0),
             "timeline": (self._steps, timed),
@@ -244,7 +246,9 @@ class TraceAnalysis(Results):
             found += [findings.overlap(main.ranks), findings.slowdown(self._slowdown)]
         # Some rank always comes last, which is no news unless it holds up the step.
         if not self._causes or self._causes.ranks_wait or main.job.missing_ranks:
-            found.append(findings.straggler(main.ranks, main.job.missing_ranks, main.unseen_wait_us))
+            found.append(
+                findings.straggler(main.ranks, main.job.missing_ranks, main.unseen_wait_us)
+            )
         if self._benchmarks is not None:
             found.append(findings.idle_speed(self._against_idle))
         return [text for text in found if not text.startswith("Unknown")]

@@ -118,7 +118,7 @@ def step(steps: pd.DataFrame, unprofiled_us: float | None) -> str:
 
 
 def printed(steps: pd.DataFrame, sentences: list[str]) -> list[str]:
-    """For a terminal, with the parts of each rank's step after the first sentence."""
+    """For a terminal, with the parts of each rank's step after the sentence on the step."""
     if sys.stdout.isatty():
         width = min(100, shutil.get_terminal_size().columns)
         look = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
@@ -132,9 +132,11 @@ def printed(steps: pd.DataFrame, sentences: list[str]) -> list[str]:
         float_format="{:.2f}".format
     )
     more = [f"These {len(shown)} of {len(table):,} ranks wait least. steps.csv has all."]
-    lines = [sentences[0], "", text, *more * (len(shown) < len(table)), ""]
-    for sentence in sentences[1:]:
+    lines = []
+    for sentence in sentences:
         lines += [sentence, *[""] * sentence.startswith(("Cause", "Nothing", "`overlapse tune`"))]
+        if sentence.startswith(("A step takes", "The traces mark no steps")):
+            lines += ["", text, *more * (len(shown) < len(table)), ""]
     return lines
 
 

@@ -16,14 +16,15 @@ Marks = NDArray[np.bool_]
 SMALL_BYTES, MANY_BUCKETS = 2**20, 16
 SLOW_LINK = 2  # Times a call's time in the baseline.
 _LAUNCH_US = 15  # From the host's call to the kernel's start on a device that is free.
+_MOSTLY = 0.75
 _PAUSE_US, _PAUSE_SHARE = 2000, 0.02  # Of the step. A gap is a pause if it is longer than both.
 
 
 class Losses:
     """Each moment that a rank does not compute goes to the first cause that claims it.
 
-    `calls` has a row for each of the rank's calls: collective, dtype, size_bytes, time_us, idle_us
-    (in the baseline), complete and by_name. `lost` and `counts` have a value for each step, by cause.
+    `calls` has a row for each of the rank's calls: collective, dtype, size_bytes, time_us,
+    complete, by_name, and idle_us in the baseline. The results have a value for each step.
     """
 
     def __init__(self, line: RankSteps, calls: dict[str, NDArray[Any]]) -> None:
@@ -67,7 +68,13 @@ class Losses:
         empty = Union(line.start, line.end) - Union(np.minimum(queued, start), end)
         if line.trace.on_cpu:  # There the script waits for gloo in no span of its own.
             return empty - (exposed - Union(*spans(self.line.during(*PAUSES))))
-        return empty - self._waiting - (exposed & Union(*spans(self.line.during("sync"))))
+        # A host that goes on just after a call has ended was waiting for it, in whatever way.
+        in_call = exposed.within(empty.start, empty.end) > _MOSTLY * (empty.end - empty.start)
+        follows = in_call & ~exposed.holds(empty.end)
+        blocked = Union(empty.start[follows], empty.end[follows]) | Union(
+            *spans(line.during("sync"))
+        )
+        return empty - self._waiting - (exposed & blocked)
 
     def _slowed_by_waiting(self) -> Times:
         """A call holds its SMs while it waits, so a straggler also slows the others' kernels."""
