@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -51,6 +52,17 @@ class Batches(torch.utils.data.IterableDataset):
             yield torch.randint(256, (self.rows, SEQUENCE))
 
 
+class SlowHandler(logging.Handler):
+    """As one that writes to a server."""
+
+    def __init__(self, ms: float) -> None:
+        super().__init__()
+        self.ms = ms
+
+    def emit(self, record) -> None:
+        spin(self.ms)
+
+
 class Model(nn.Module):
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -78,7 +90,13 @@ class Training:
             model = Model(job).to(DTYPE)
         self.model = self.parallel(model)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
-        self.data = iter(torch.utils.data.DataLoader(Batches(job), None, pin_memory=ON_GPU))
+        # A longer queue would fill up while the other arm runs, and hide a slow loader.
+        workers = {"num_workers": job.loader_workers, "prefetch_factor": 1}
+        loading = workers if job.loader_workers else {"pin_memory": ON_GPU}
+        self.data = iter(torch.utils.data.DataLoader(Batches(job), None, **loading))
+        self.pageable = torch.ones(job.upload_mib * 2**18)
+        self.log = logging.Logger("training")
+        self.log.addHandler(SlowHandler(job.log_ms))
         self.garbage = [[n] for n in range(job.collected_objects[RANK])]
 
     def parallel(self, model: Model) -> nn.Module:
@@ -116,6 +134,8 @@ class Training:
 
     def step(self) -> None:
         job, self.steps = self.job, self.steps + 1
+        if job.upload_mib:
+            self.pageable.to(DEVICE)
         if job.parallel != "pipeline":
             self.passes()
         elif RANK:
@@ -129,6 +149,11 @@ class Training:
         self.optimizer.zero_grad()
         if job.read_loss:
             self.loss.item()
+        spin(job.python_ms[RANK])
+        if job.log_ms and not RANK:
+            self.log.info("step %d", self.steps)
+        if job.empty_cache:
+            torch.cuda.empty_cache()
         if self.garbage and self.steps % 2:
             gc.collect()
         if job.save_layers and not RANK and self.steps % 2:

@@ -27,6 +27,11 @@ class Job:
     read_loss: bool = False
     collected_objects: tuple[int, int] = (0, 0)  # Every other step.
     save_layers: int = 0  # On rank 0, every other step.
+    loader_workers: int = 0
+    python_ms: tuple[float, float] = (0, 0)  # Of the script's own, after the optimizer.
+    log_ms: float = 0  # That a handler of rank 0's log takes.
+    empty_cache: bool = False
+    upload_mib: int = 0  # From pageable memory, in every step.
 
 
 @dataclass(frozen=True)
@@ -110,3 +115,35 @@ CASES = [
         {"micro_batches": 2},
     ),
 ]
+
+# Written after the rules had been fixed, and scored before any was changed.
+_HELD_OUT = [
+    Case("healthy-accumulating", replace(GPU_FSDP, micro_batches=2, reshard=False)),
+    Case("healthy-workers", replace(CPU, loader_workers=2, loader_ms=(30, 30))),
+    Case(
+        "reduce-each",
+        replace(GPU_FSDP, narrow_link=True, rows=(8, 8), micro_batches=3, reshard=False),
+        "repeated reductions",
+        {"reduce_each": True},
+    ),
+    Case("slow-log", replace(GPU, read_loss=True), "logging", {"log_ms": 25}, "0"),
+    Case("empty-cache", GPU, "allocator", {"empty_cache": True}),
+    Case("read-loss", replace(GPU_FSDP, python_ms=(15, 15)), "sync", {"read_loss": True}),
+    Case("upload", GPU, "copies", {"upload_mib": 256}),
+    Case("more-rows", replace(CPU_FSDP, rows=(32, 32)), "more work", {"rows": (56, 32)}, "0"),
+    Case("python-pause", CPU, "pause", {"python_ms": (0, 40)}, "1"),
+    Case(
+        "one-worker",
+        replace(CPU, loader_workers=3, loader_ms=(180, 180)),
+        "input",
+        {"loader_workers": 1},
+    ),
+    Case(
+        "collect",
+        replace(CPU_FSDP, rows=(32, 32)),
+        "garbage collection",
+        {"collected_objects": (500_000, 0)},
+        "0",
+    ),
+]
+CASES = [*(replace(case, held_out=True) for case in _HELD_OUT), *CASES]
