@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from overlapse.core.errors import LaunchError as LaunchError
     from overlapse.core.errors import OverlapseError as OverlapseError
     from overlapse.core.parameters import check_parameters as check_parameters
+    from overlapse.hangs.analysis import HangAnalysis as HangAnalysis
     from overlapse.latency.model import LatencyModel as LatencyModel
     from overlapse.latency.model import fit_latency as fit_latency
     from overlapse.latency.regressors import Regressors as Regressors
@@ -61,6 +62,7 @@ else:
         "capture.run": ["profile", "profile_patterns"],
         "core.errors": ["LaunchError", "OverlapseError"],
         "core.parameters": ["check_parameters"],
+        "hangs.analysis": ["HangAnalysis"],
         "latency.model": ["LatencyModel", "fit_latency"],
         "latency.regressors": ["Regressors"],
         "latency.what_if": ["StepPrediction"],

@@ -16,6 +16,7 @@ _FEATURES = (
     "overlapse.benchmarks.command",
     "overlapse.capture.command",
     "overlapse.traces.command",
+    "overlapse.hangs.command",
     "overlapse.sampling.command",
     "overlapse.latency.command",
     "overlapse.doctor.command",

@@ -27,6 +27,7 @@ Kind = Literal[
 _Node = int | Meeting
 # Where a rank can wait for others without an entry in the flight recorder.
 _UNRECORDED = ("distributed_c10d.py", "rendezvous.py")
+_HIDDEN = "gloo's dumps would not show a wait in a send or receive"
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class Diagnosis:
         if meeting := self.place(number):
             return Verdict("waiting", self._reasons[meeting])
         if rank.timed_out:
-            return Verdict("waiting", "timed out in a call that its log does not name")
+            return Verdict("waiting", "gave up waiting for a peer")
         if self.hung and _in_torch_distributed(rank.stack):
             return Verdict("waiting", f"waits in {rank.stack[0].function}, which leaves no entry")
         if rank.condition or rank.dumped:
@@ -204,27 +205,57 @@ class _Inquiry:
             if number in self._blamed:
                 continue
             if rank.condition == "silent":
-                doubt = "" if rank.stack else "only its connection to the watch may be at fault"
+                unseen = "" if rank.stack else "only its connection to the watch may be at fault"
+                doubt = rank.doubt or unseen
                 alike["silent", meeting, rank.detail or "did not answer", doubt].append(number)
             elif rank.condition == "exited":
                 alike["exited", meeting, rank.detail or "exited", ""].append(number)
             elif self._is_idle(number):
                 alike["absent", meeting, rank.detail, self._doubt(number, meeting)].append(number)
         for (kind, meeting, detail, doubt), ranks in alike.items():
-            what = f"never arrived at {self._call(meeting)}" + (f", and {detail}" if detail else "")
+            what = self._absence(ranks, meeting) + (f", and {detail}" if detail else "")
             yield Fault(kind, tuple(sorted(ranks)), not doubt, what, meeting, doubt)
+
+    def _absence(self, numbers: list[int], meeting: Meeting) -> str:
+        """Logs and status reports give only counts."""
+        ranks, others = [self._job.ranks[number] for number in numbers], len(meeting.calls)
+        counts = {rank.latest.get(meeting.call.group) for rank in ranks}
+        if (
+            any(rank.dumped or rank.condition for rank in ranks)
+            or len(counts) > 1
+            or None in counts
+        ):
+            return f"never arrived at {self._call(meeting)}"
+        have = f"the other {others} have" if others > 1 else "another has"
+        return (
+            f"is behind, having launched up to number {max(counts.pop() or 0, 0)}, while {have} "
+            f"launched {self._call(meeting)}"
+        )
 
     def _doubt(self, number: int, meeting: Meeting) -> str:
         rank = self._job.ranks[number]
         if doubt := meeting.doubts.get(number):
             return doubt
         if rank.condition:  # The watch has seen what the process does.
-            return ""
-        if rank.hides_transfers:
-            return "gloo's dumps would not show a wait in a send or receive"
+            return rank.doubt
+        if rank.hides_transfers or (meeting.call.group.gloo and self._transfers_may_hide):
+            return _HIDDEN
         if all(meeting.calls[other].presumed for other in meeting.stuck):
             return "the others' dumps may just be newer, since gloo marks no call as timed out"
         return rank.doubt
+
+    @cached_property
+    def _transfers_may_hide(self) -> bool:
+        """On gloo, a group that is used only for transfers leaves no trace but a gap in the names.
+
+        The last group leaves none, so one idle rank may be waiting for another. Gloo's dumps give
+        the job's size only if it has no subgroup.
+        """
+        ranks = self._job.ranks
+        names = {int(g.name) for rank in ranks.values() for g in rank.latest if g.name.isdecimal()}
+        possible = "" not in self._job.members or any(r.hides_transfers for r in ranks.values())
+        idle = sum(ranks[number].dumped and self._is_idle(number) for number in ranks)
+        return max(names, default=0) > len(names - {0}) or (possible and idle > 1)
 
     def _stalls(self) -> Iterator[Fault]:
         """Calls that lack no member."""
@@ -235,7 +266,7 @@ class _Inquiry:
             stuck = sorted(meeting.inside + meeting.queued)
             if self._lags(meeting, stuck):
                 yield self._lagging(meeting, stuck)
-            elif not meeting.queued and not self._blamed.intersection(stuck):
+            elif len(stuck) > 1 and not (meeting.queued or self._blamed.intersection(stuck)):
                 yield self._all_inside(meeting)
 
     def _lags(self, meeting: Meeting, stuck: list[int]) -> bool:
@@ -248,6 +279,7 @@ class _Inquiry:
         call, done = meeting.call, meeting.done
         sure = len(stuck) == 1 and not call.group.gloo and call.batch is None
         sure &= call.operation not in ROOTED and all(self._waits.of[rank] for rank in done)
+        sure &= self._job.ranks[stuck[0]].dumped
         doubt = "" if sure else "a link that failed in the middle of the call would look the same"
         return Fault("device", tuple(stuck), sure, what, meeting, doubt)
 
@@ -260,14 +292,15 @@ class _Inquiry:
         counts = {rank: self._waits.enqueued(rank, call.group) or 0 for rank in inside}
         most = max(counts.values())
         short = [rank for rank, count in counts.items() if 0 < count < most]
-        if short and 2 * len(short) <= len(inside) and not call.group.gloo and call.batch is None:
+        if len(short) == 1 and not call.group.gloo and call.batch is None:
             what = (
-                f"made no call after number {max(counts[rank] for rank in short)}, while the "
-                f"others in {self._call(meeting)} went on to enqueue number {most}"
+                f"made no call after number {counts[short[0]]}, while the rest of those in "
+                f"{self._call(meeting)} went on to enqueue number {most}"
             )
             doubt = "a fault of the network would also leave the call unfinished"
             return Fault("device", tuple(sorted(short)), False, what, meeting, doubt)
-        what = f"All members have arrived at {self._call(meeting)}, and it does not finish"
+        who = "All members" if call.batch is None else named(inside).capitalize()
+        what = f"{who} have arrived at {self._call(meeting)}, and it does not finish"
         return Fault("network", (), False, what, meeting)
 
     def _circles(self) -> Iterator[Fault]:
@@ -303,24 +336,26 @@ class _Inquiry:
                 f"entered {self._call(own)} while {named(awaited.inside)} "
                 f"{verb(awaited.inside, 'waits', 'wait')} in {self._call(awaited)}"
             )
-            doubt = "" if odd else "no majority shows which order is right"
-            yield Fault("order", tuple(ranks), bool(odd), what, awaited, doubt)
+            doubt = self._job.ranks[ranks[0]].doubt if odd else "no majority shows the right order"
+            yield Fault("order", tuple(ranks), not doubt, what, awaited, doubt)
 
     def _unheard(self) -> Iterator[Fault]:
         """Too many to tell apart are no suspects."""
         waits, job = self._waits, self._job
         silent = [rank for rank in range(job.size) if not waits.is_heard(rank)]
+        if 2 * len(silent) > job.size:
+            return
         for meeting in sorted(waits.meetings, key=lambda meeting: -len(meeting.inside)):
             if meeting.absent or meeting.queued or self._blamed.intersection(meeting.calls):
                 continue
             ranks = meeting.unheard if meeting.members_known else silent
             ranks = [rank for rank in ranks if rank not in self._blamed]
-            if ranks and len(silent) <= job.size - len(silent) and meeting.inside:
+            if ranks and meeting.inside:
                 dumps = any(rank.dumped for rank in job.ranks.values())
                 what = "left no dump" if dumps else "reported nothing"
                 what += f", while {named(meeting.inside)} waited in {self._call(meeting)}"
                 yield Fault("unheard", tuple(ranks), False, what, meeting)
-        if not waits.meetings and len(silent) <= job.size - len(silent):
+        if not waits.meetings:
             timed_out = [number for number, rank in job.ranks.items() if rank.timed_out]
             if timed_out and silent and not self._found:
                 what = f"reported nothing, while {named(timed_out)} timed out"
@@ -331,8 +366,9 @@ class _Inquiry:
         waits, ranks = self._waits, self._job.ranks
         free = [n for n in ranks if not waits.of[n] and n not in self._blamed and waits.is_heard(n)]
         idle = [n for n in free if self._is_idle(n) and ranks[n].condition != "exited"]
+        few = 0 < 2 * len(idle) <= len(ranks)
         unsure = [m for m in waits.meetings if not m.members_known and not m.awaited]
-        if (unsure or any(rank.timed_out for rank in ranks.values())) and not self._found and idle:
+        if (unsure or any(rank.timed_out for rank in ranks.values())) and not self._found and few:
             what = "made no call while others wait"
             doubt = "the members of the group that they wait in are not on record"
             yield Fault("absent", tuple(idle), False, what, next(iter(unsure), None), doubt)
@@ -347,6 +383,12 @@ class _Inquiry:
             if alone:
                 what = "stopped outside any collective, while ranks in the same role went on"
                 yield Fault("absent", tuple(alone), False, what, None, "nobody waits there yet")
+        for number, rank in ranks.items():  # NCCL's status report shows them with nobody waiting.
+            if rank.condition == "silent" and rank.doubt and not rank.dumped:
+                yield Fault("silent", (number,), False, rank.detail, None, rank.doubt)
+        if idle and {fault.doubt for fault in self._found} == {_HIDDEN}:
+            what = "made no call while others wait"
+            yield Fault("absent", tuple(idle), False, what, None, _HIDDEN)
         if not self._found:
             for number, meeting in self._missed.items():
                 if number in free:

@@ -1,6 +1,6 @@
 """What is known of a hung job. Every reader, and the live watch, fills in the same `Job`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Literal, NamedTuple
 
 # What is known of a process. `silent` does not answer, as when a thread holds the GIL, and
@@ -65,8 +65,9 @@ class Rank:
     dumped: bool = False  # All its unfinished calls are known, and not only those in a log.
     wrapped: bool = False  # Its dump has lost finished calls, or never held them.
     only_unfinished: bool = False
+    overflowed: bool = False  # Later calls have pushed unfinished ones out of its ring.
     hides_transfers: bool = False  # It uses gloo's send and receive, which leave no entry.
-    timed_out: bool = False  # In a call that its log does not name.
+    timed_out: bool = False  # Or lost its peer, in a call that its log does not name.
     doubt: str = ""  # Why its absence from a call would prove no fault.
     condition: Condition | None = None
     detail: str = ""  # Words to follow its name, such as "was killed by SIGKILL".
@@ -93,6 +94,19 @@ class Job:
         if number not in self.ranks:
             self.ranks[number] = Rank()
         return self.ranks[number]
+
+    def include(self, other: "Job") -> None:
+        """Add what another file says of the same job."""
+        self.members |= other.members
+        self.descriptions |= other.descriptions
+        self.world_size = max(self.world_size or 0, other.world_size or 0) or None
+        for number, theirs in other.ranks.items():
+            if (ours := self.ranks.setdefault(number, theirs)) is theirs:
+                continue
+            ours.calls = sorted(ours.calls + theirs.calls, key=lambda call: call.created_ns)
+            for name in (known.name for known in fields(Rank)):
+                old, new = getattr(ours, name), getattr(theirs, name)
+                setattr(ours, name, new | old if isinstance(old, dict) else old or new)
 
     @property
     def size(self) -> int:

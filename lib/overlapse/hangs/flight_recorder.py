@@ -32,7 +32,6 @@ _Entry = dict[str, Any]
 WATCHED = "overlapse"  # The key under which `watch` adds what it saw of the process.
 # Blame needs only the calls around the place where a rank stands.
 _KEPT_LATEST, _KEPT_UNFINISHED, _KEPT_FRAMES = 64, 32, 64
-_HIDDEN = "its counters show an unfinished call for which its dump has no entry"
 _dtype = lru_cache(maxsize=64)(dtype_named)
 _TRANSFER = re.compile(r"(send|recv)(?: \d+(?:->|<-)(\d{1,7}))?")
 _OPERATIONS = {
@@ -85,8 +84,8 @@ def unpickled(data: bytes) -> Any:
 def is_dump(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    known = {"pg_config", "pg_status", WATCHED} & value.keys()
-    return bool(known) or {"version", "entries"} <= value.keys()
+    known = any(isinstance(value.get(key), dict) for key in ("pg_config", "pg_status", WATCHED))
+    return known or {"version", "entries"} <= value.keys()
 
 
 @lru_cache(maxsize=256)
@@ -167,6 +166,7 @@ def _add_watched(job: Job, rank: Rank, seen: dict[str, Any]) -> None:
     rank.host = _text(seen.get("host") or rank.host, "host")
     rank.stack = [_frame(*frame) for frame in seen.get("stack") or ()] or rank.stack
     rank.blocked_on = _rank_numbers(seen.get("blocked_on") or rank.blocked_on, "blocked_on")
+    rank.doubt = _text(seen.get("doubt") or rank.doubt, "doubt")
     rank.stack_age_s = float(seen.get("stack_age_s") or rank.stack_age_s)
     if size := seen.get("world_size"):
         [job.world_size] = _rank_numbers([size], "world_size")
@@ -191,8 +191,8 @@ def _add_rings(job: Job, number: int, dump: Dump) -> None:
         rest = [entry for entry in entries if not entry["profiling_name"].startswith("gloo")]
         names = [str(name) for name in dump.get("pg_config") or () if name]
         _add_ring(job, number, rest, {} if on_gloo else status, names, gloo=False)
-    elif any(at.enqueued > at.completed for at in status.values()):
-        job.rank(number).doubt = _HIDDEN  # It counts for nothing if an entry is unfinished too.
+    elif all(entry["retired"] for entry in entries):  # Gloo's counters include its transfers.
+        job.rank(number).overflowed |= any(at.enqueued > at.completed for at in status.values())
 
 
 def _add_ring(
@@ -230,13 +230,40 @@ def _add_ring(
         if "pg_id" in entry:
             roles[_count(entry["pg_id"], "pg_id")] = group
         rank.hides_transfers |= gloo and _count(entry.get("op_id", 0), "op_id") > latest
-    lost = [at for role, at in status.items() if role not in roles]
-    if wrapped and not only_unfinished and any(at.enqueued > at.completed for at in lost):
-        rank.doubt = _HIDDEN
+    rank.overflowed |= wrapped and _overflowed(entries, done, status, only_unfinished)
     for role, group in _all_roles(roles, sorted(status), names).items():
         rank.roles[group] = role
         if role in status:
             rank.counters[group] = status[role]
+
+
+def _overflowed(
+    entries: list[_Entry], done: list[bool], status: dict[int, Counters], only_unfinished: bool
+) -> bool:
+    """Whether the counters show an unfinished call that is older than any in the ring."""
+    if only_unfinished and done[0]:  # It is left from a batch, so nothing later was pushed out.
+        return False
+    first = {entry.get("pg_id"): entry for entry in reversed(entries)}
+    for role, (enqueued, completed) in status.items():
+        if (entry := first.get(role)) is None:
+            oldest = enqueued + 1
+        elif entry["state"] == "completed":
+            continue
+        elif _is_transfer(entry) or _closes_transfers(entry):
+            oldest = entry.get("p2p_seq_id", 0)
+        else:
+            oldest = _number(entry)
+        if oldest > max(completed, 0) + 1:
+            return True
+    return False
+
+
+def _closes_transfers(entry: _Entry) -> bool:
+    return entry["profiling_name"].endswith(":coalesced") and bool(entry.get("p2p_seq_id"))
+
+
+def _is_transfer(entry: _Entry) -> bool:
+    return _TRANSFER.fullmatch(entry["profiling_name"].partition(":")[2]) is not None
 
 
 def _all_roles(known: dict[int, Group], used: list[int], names: list[str]) -> dict[int, Group]:
@@ -317,14 +344,12 @@ def _kept(entries: list[_Entry], done: list[bool]) -> list[int]:
 
 
 def _calls(entries: list[tuple[_Entry, bool]], groups: dict[Any, Group]) -> list[Call]:
-    """A batch of collectives becomes the one call that closes it, and one of transfers those."""
+    """A batch of collectives becomes the one call that closes it."""
     calls: dict[object, Call] = {}
     for at, (entry, done) in enumerate(entries):
-        call = _call(entry, groups[entry["process_group"][0]], done)
-        if call.operation in TRANSFERS:
-            calls[at] = call
-        elif not (call.operation == UNNAMED and (entry.get("is_p2p") or at - 1 in calls)):
-            calls[call.group, call.number] = call
+        if not _closes_transfers(entry):
+            call = _call(entry, groups[entry["process_group"][0]], done)
+            calls[at if call.operation in TRANSFERS else (call.group, call.number)] = call
     return list(calls.values())
 
 

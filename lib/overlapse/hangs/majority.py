@@ -14,16 +14,19 @@ from overlapse.hangs.waits import Meeting, Waits, variants
 
 _Role = tuple[object, bool, int]  # A group's place among a rank's own, its backend and its size.
 _Key = tuple[_Role, int]
+_FEWEST_SHARED = 8  # Fewer calls can agree by chance, unless they are all that was called.
 
 
 class _History(NamedTuple):
     calls: tuple[tuple[_Key, tuple[object, ...]], ...]
     enqueued: frozenset[tuple[_Role, int | None]]
+    wrapped: bool
 
-    def agrees_with(self, other: "_History") -> bool:
+    def is_twin_of(self, other: "_History") -> bool:
         shared = dict(self.calls).keys() & dict(other.calls).keys()
         ours, theirs = ([call for call in h.calls if call[0] in shared] for h in (self, other))
-        return bool(shared) and ours == theirs
+        fewest = _FEWEST_SHARED if self.wrapped or other.wrapped else 1
+        return len(shared) >= fewest and ours == theirs
 
     def place(self, key: _Key) -> float | None:
         """When the call was made: before those on record, among them, or not yet."""
@@ -83,16 +86,18 @@ class Majority:
     def _votes(self, leader: int, member: int, first: Call, second: Call) -> Iterator[int]:
         """How many do as `leader` in making `first` before `second`. `member` is in both groups."""
         keys = self._key(member, first), self._key(member, second)
+        in_both = set(self._waits.members(first.group)) & set(self._waits.members(second.group))
         for history, ranks in self._ranks.items():
-            if history.made_before(*keys) and history.agrees_with(self._history[leader]):
-                yield len(ranks)
+            if history.made_before(*keys):
+                is_twin = history.is_twin_of(self._history[leader])
+                yield len(ranks if is_twin else in_both.intersection(ranks))
 
     def _twins_outside(self, meeting: Meeting, rank: int) -> int:
         own, key = self._history[rank], self._key(rank, meeting.call)
         return sum(
             number not in meeting.calls
             for history, ranks in self._ranks.items()
-            if key in dict(history.calls) and history.agrees_with(own)
+            if key in dict(history.calls) and history.is_twin_of(own)
             for number in ranks
         )
 
@@ -112,4 +117,4 @@ class Majority:
         )
         groups = {*rank.latest, *rank.roles}
         counts = ((self._role(number, g), self._waits.enqueued(number, g)) for g in groups)
-        return _History(calls, frozenset(counts))
+        return _History(calls, frozenset(counts), rank.wrapped)

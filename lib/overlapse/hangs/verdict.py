@@ -37,13 +37,15 @@ _MORE_EVIDENCE = "For a firm answer, run the job under `overlapse watch -- COMMA
 def text(diagnosis: Diagnosis) -> str:
     """For a terminal."""
     parts = [answer(diagnosis), waiting(diagnosis), stacks(diagnosis), limits(diagnosis)]
-    parts.append([f"What to try: {line}" for line in advice(diagnosis)])
+    parts.append(
+        ["What to try:", *(f"- {line}" for line in tips)] if (tips := advice(diagnosis)) else []
+    )
     return inert("\n\n".join("\n".join(part) for part in parts if part))
 
 
 def answer(diagnosis: Diagnosis) -> list[str]:
     if not diagnosis.hung:
-        return ["No hang shows: no rank is in an unfinished collective."]
+        return ["No hang shows: these files put no rank in an unfinished collective."]
     faults = diagnosis.faults
     lines = [_sentence(diagnosis, fault) for fault in faults[:_MOST_FAULTS]]
     if rest := {rank for fault in faults[_MOST_FAULTS:] for rank in fault.ranks}:
@@ -96,7 +98,8 @@ def waiting(diagnosis: Diagnosis) -> list[str]:
     if rest := [rank for meeting in order[_MOST_WAITS:] for rank in places[meeting]]:
         lines.append(f"{named(rest).capitalize()} {verb(rest, 'waits', 'wait')} in other calls.")
     for reason, ranks in elsewhere.items():
-        lines.append(f"{named(ranks).capitalize()}{verb(ranks, '', ' each')} {reason}.")
+        where = wording.at(frames(diagnosis, ranks[0]))
+        lines.append(f"{named(ranks).capitalize()}{verb(ranks, '', ' each')} {reason}{where}.")
     return lines
 
 
@@ -135,7 +138,11 @@ def limits(diagnosis: Diagnosis) -> list[str]:
     unheard = [r for r in range(job.size) if not waits.is_heard(r) and r not in diagnosis.suspects]
     if unheard and diagnosis.hung:
         lines.append(f"Nothing is known of {named(unheard)}.")
-    if not diagnosis.culprits and any(not m.members_known for m in waits.meetings):
+    if full := [number for number, rank in job.ranks.items() if rank.overflowed]:
+        lines.append(
+            f"The ring of {named(full)} has lost unfinished calls. Raise TORCH_FR_BUFFER_SIZE."
+        )
+    elif not diagnosis.culprits and any(not m.members_known for m in waits.meetings):
         lines.append("The files do not say who belongs to every group, or whom each call is with.")
     if diagnosis.hung and not diagnosis.culprits and job.world_size is None:
         lines.append(f"The files do not give the job's size, so it may have over {job.size} ranks.")

@@ -9,6 +9,7 @@ from overlapse.hangs.evidence import ROOTED, TRANSFERS, UNNAMED, Call, Group, Jo
 
 _OPPOSITE = {"send": "recv", "recv": "send"}
 _NO_ENTRY = Call(group=Group("", gloo=True), number=0, operation="batch")
+_LOST = Call(group=Group(""), number=0, operation=UNNAMED)
 _MOST_FAILED = 32  # Calls that a rank may make in a group before it learns that one has failed.
 _OUT_OF_DATE = ("silent", "stopped", "dead")
 
@@ -132,6 +133,8 @@ class Waits:
             self._transfer(number, call) if call.operation in TRANSFERS else self._collective(call)
             for call in fronts.values()
         ]
+        if self.job.ranks[number].overflowed:
+            found.insert(0, Meeting(_LOST, False, calls={number: _LOST}, inside=[number]))
         for peer in self.job.ranks[number].blocked_on:
             found.append(Meeting(_NO_ENTRY, calls={number: _NO_ENTRY}, inside=[number]))
             (found[-1].absent if self.is_heard(peer) else found[-1].unheard).append(peer)
@@ -143,6 +146,8 @@ class Waits:
 
     def _is_first(self, number: int, call: Call) -> bool:
         """Gloo runs each group's calls on threads of its own. A GPU mostly runs them in order."""
+        if self.job.ranks[number].overflowed and not call.group.gloo:
+            return False
         first = next(
             other
             for other in self.unfinished[number]
@@ -202,10 +207,8 @@ class Waits:
             meeting.absent.append(number)
             if enqueued is None and rank.dumped and not (rank.only_unfinished or rank.condition):
                 meeting.doubts[number] = "its ring has wrapped, and holds no call of that group"
-        elif earlier:
+        elif earlier or (rank.overflowed and not (counters and counters.completed >= call.number)):
             meeting.queued.append(number)
-        elif counters and counters.completed < call.number and not rank.only_unfinished:
-            meeting.inside.append(number)  # Later calls have pushed its entry out of the ring.
         else:
             meeting.done.append(number)
 
@@ -226,16 +229,15 @@ class Waits:
 
     def _place_peer(self, meeting: Meeting, peer: int, place: int, paired: bool) -> None:
         call, [number] = meeting.call, meeting.calls
-        batch = _same_batch(self.unfinished[number], call)
-        with_us = [
-            c for c in self.job.ranks[peer].calls if (c.group, c.peer) == (call.group, place)
-        ]
+        rank, batch = self.job.ranks[peer], _same_batch(self.unfinished[number], call)
+        with_us = [c for c in rank.calls if (c.group, c.peer) == (call.group, place)]
         waiting = [other for other in with_us if not other.finished]
         answer = next((c for c in waiting if c.operation == _OPPOSITE[call.operation]), None)
         # The two members of a pair count the same transfers, though a batch has any order.
         ahead = (c.number > batch[-1].number and c.batch != call.batch for c in with_us[-1:])
         passed = any(ahead) and all(other.number > batch[-1].number for other in waiting)
-        if paired and passed and self.unfinished[peer]:
+        held = [c for c in self.unfinished[peer] if c.group == call.group and c.batch is None]
+        if paired and passed and self.unfinished[peer] and not (held or rank.overflowed):
             meeting.done.append(peer)
         elif answer:
             self._enter(meeting, peer, answer)

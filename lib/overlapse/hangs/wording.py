@@ -58,21 +58,25 @@ def contents(call: Call) -> str:
     return f" ({', '.join(parts)})" if parts else ""
 
 
-def group_named(job: Job, group: Group) -> str:
+def group_named(job: Job, group: Group, short: bool = False) -> str:
     if job.is_default(group):
         return "the default group"
+    if group.name.startswith("?"):
+        return "a group that the log does not name"
+    if short:
+        return f"group {group.name}"
     about = [job.descriptions[group.name]] if group.name in job.descriptions else []
     about += [named(job.members[group.name])] if job.members.get(group.name) else []
     return f"group {group.name}" + (f" ({', '.join(about)})" if about else "")
 
 
-def call_named(job: Job, call: Call) -> str:
+def call_named(job: Job, call: Call, short: bool = False) -> str:
     """As in "all-reduce number 7 (64 fp32 elements) of the default group"."""
     if not call.group.name:
-        return _TRANSFERS[call.operation]
+        return "a send or receive" if call.group.gloo else "a call that has left the ring"
     what = _TRANSFERS[call.operation] if call.operation in TRANSFERS else None
     what = what or f"{operation(call)} number {call.number}"
-    return f"{what}{contents(call)} of {group_named(job, call.group)}"
+    return f"{what}{'' if short else contents(call)} of {group_named(job, call.group, short)}"
 
 
 def script_line(frames: Sequence[Frame]) -> Frame | None:
