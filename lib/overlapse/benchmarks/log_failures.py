@@ -13,9 +13,10 @@ _MOST_NAMES, _MOST_QUOTES, _MOST_ADDRESSES, _LONGEST_QUOTE = 4, 3, 4096, 400
 _ADDRESS = r"(?:\d{1,3}\.){3}\d{1,3}|[0-9a-f]{0,4}(?::[0-9a-f]{0,4}){2,7}(?:%[\w.]+)?(?![\w.:])"
 # What differs between like warnings. An error's code is matched first, so that it stays.
 _DETAIL = re.compile(
+    r"(?=[-:\da-fsr]|(?<=/nccl-))(?:"  # Only for speed.
     r"((?:error|err|status|failure|retcode|returned|errno|exitcode:)[ =]-?\d+\b)"
     rf"|(?<![\w.])((?:::ffff:)?{_ADDRESS})"
-    r"|((?<=/nccl-)[\w-]+|\b0x[0-9a-f]+|(?<![\w.])-?\d[\da-f.]*\b)"
+    r"|((?<=/nccl-)[\w-]+|\b0x[0-9a-f]+|(?<![\w.])-?\d[\da-f.]*\b))"
 )
 _PEER = re.compile(
     r"(?:peer|[Cc]onnect to|from) (?:\[\d+\] )?([\w.:%-]+?)(?:<\d+>|(?<=\d)(?= with| failed|$))"
@@ -194,17 +195,16 @@ class Alike:
 
     first: str
     source: str  # The file of NCCL's code that logged it.
+    parts: list[str | None]  # The first one's, with * for those that differ in others.
     hosts: Counter[str] = field(default_factory=Counter)
     peers: Counter[str] = field(default_factory=Counter)
-    varying: set[int] = field(default_factory=set)  # Which of the first one's details.
 
     def match(self, meaning: _Meaning) -> re.Match[str] | None:
         return re.search(meaning.pattern, f"{self.first[:1024]}\n{self.source}")
 
     @property
     def text(self) -> str:
-        places = iter(range(len(self.first)))
-        text = _DETAIL.sub(lambda m: "*" if next(places) in self.varying else m[0], self.first)
+        text = "".join(filter(None, self.parts))
         return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
@@ -212,20 +212,23 @@ class Messages:
     """Messages in the order in which each kind first appeared."""
 
     def __init__(self) -> None:
-        self.kinds: dict[str, Alike] = {}
+        self.kinds: dict[tuple[str | None, ...], Alike] = {}
 
     def counter(self, host: str, text: str, source: str) -> Callable[[], None]:
         """What to call each time that this host logs this text."""
-        alike = self.kinds.setdefault(
-            _DETAIL.sub(lambda m: m[1] or "\0", text), Alike(text, source)
-        )
-        pairs = zip(_DETAIL.findall(alike.first), _DETAIL.findall(text), strict=False)
-        alike.varying.update(place for place, (old, new) in enumerate(pairs) if old != new)
+        parts = _DETAIL.split(text)  # The words, then a code, an address or a number, and so on.
+        key = (*parts[::4], *parts[1::4])
+        if (alike := self.kinds.get(key)) is None:
+            alike = self.kinds[key] = Alike(text, source, [*parts])
+        for place, (old, new) in enumerate(zip(alike.parts, parts, strict=True)):
+            if old != new:
+                alike.parts[place] = old and "*"
         peers = _PEER.findall(text)[:1] if len(alike.peers) < _MOST_ADDRESSES else []
 
         def count() -> None:
             alike.hosts[host] += 1
-            alike.peers.update(peers)
+            for peer in peers:
+                alike.peers[peer] += 1
 
         return count
 

@@ -27,6 +27,11 @@ _SIGNS = {
     "no tuner": r"^TUNER/Plugin: .*(?:Could not find|[Uu]sing internal tuner|No plugin found)",
     "old tuner variable": r"^TUNER/Plugin: NCCL_TUNER_PLUGIN set to (\S+)",
 }
+# A line of the set-up starts with one of these, or else it names a rank.
+_STARTS = (
+    *("Channel", "Ring", "Coll", "Using", "NET/", "Bootstrap", "TUNER", "NCCL_", "RCCL_"),
+    *("P2P is", "Could not enable", "Failed to", "GPU Direct"),
+)
 _SIGN = {name: re.compile(pattern) for name, pattern in _SIGNS.items()}
 _VARIABLE = re.compile(r"([NR]CCL_\w+) set (?:by environment )?to (.*?)\.?$")
 _ASIDE = {
@@ -68,6 +73,8 @@ class Setup:
 
     def hear(self, host_name: str, process: str, text: str) -> None:
         host = self._hosts[host_name]
+        if not (text.startswith(_STARTS) or " rank " in text):
+            return
         if link := nccl_debug.connection(text):
             host.links.add(link)
             return

@@ -122,7 +122,7 @@ class _LogFile:
         self._held_bytes += sum(map(len, new)) + _STEP_BYTES * len(new)
         self._tally.timed_out |= log_lines.may_show_a_hang("\n".join(new))
         self._steps |= {line: [] for line in new}
-        texts = {line: console.without_colours(line) for line in filter(log_lines.may_speak, new)}
+        texts = {line: console.without_colours(line) for line in log_lines.speaking(new)}
         self._hosts |= console.hosts(chain.from_iterable(map(str.splitlines, texts.values())))
         for line, text in texts.items():
             self._tally.add_versions(log_lines.VERSION.findall(text))

@@ -21,12 +21,14 @@ _LOG_LINE = re.compile(
     rf"with exception: (?:CUDA|HIP) error: |{_NCCL_ERROR}|{_RAISED}|{_FAILED_TEST}"
 )
 
+# Every line that `said` or `console.hosts` can use has one of these.
+_WORDS = ("CCL", "nccl", "Pid", "rror: ", "Exception: ", " failure", "exitcode")
 _LEVEL = re.compile(r"NCCL\s+(INFO|WARN|ATTN)\s+")
 _WRITER = re.compile(r"([\w.-]{1,64}|<[\w -]{1,62}>):(\d+):(\d+)\s")  # People hide hosts' names.
 _BARE_HOST = re.compile(r"(?<!\S)([A-Za-z][\w.-]{0,63})(?::\w{1,20}){0,2} \[\d+\] ")
 # As DeepSpeed's launcher puts before each line.
 _HOST_LABEL = re.compile(r"(?!nccl[A-Z]|ERROR|\S{0,64}(?:Error|Exception):)([\w.-]{1,64}): ")
-_SOURCE = re.compile(r"(\w{1,40}\.cc?):\d+ (?:\(\w+\) )?$")
+_SOURCE = re.compile(r"\b(\w{1,40}\.cc?):\d+ (?:\(\w+\) )?$")
 _FAILED_START = re.compile(r"\S*group\.cc:\d+ -> ([1-6]) \[Async thread\]")
 _RESULTS = {
     "1": "unhandled cuda error",
@@ -37,6 +39,7 @@ _RESULTS = {
     "6": "remote process exited or there was a network error",
 }
 _RAY_SUFFIX = re.compile(r" ?\[repeated \d+x across cluster\].*")
+_LONGEST_PREFIX = 1024
 _RANK = re.compile(r"\[[Rr]ank ?(\d{1,7})\]")
 _LAST_ERROR = re.compile(r"\r?\n([^\n]{0,200}?)Last error: *\r?\n([^\n]*)")
 _UNFINISHED_ERROR = re.compile(rf"{_NCCL_ERROR}.*\n(?:.*Last error:\s*\n)?\Z")
@@ -74,11 +77,14 @@ def may_show_a_hang(text: str) -> bool:
 
 
 def may_speak(text: str) -> bool:
-    """A quick test, which every line that `said` or `console.hosts` uses passes."""
-    return "CCL" in text or any(
-        word in text
-        for word in ("Pid", "nccl", "Error: ", "Exception: ", " failure", "exitcode", "error: ")
-    )
+    return any(word in text for word in _WORDS)
+
+
+def speaking(lines: list[str]) -> list[str]:
+    """Those of the lines that may say something."""
+    text = "\n".join(lines)
+    found = {line for word in _WORDS if word in text for line in lines if word in line}
+    return [line for line in lines if line in found]
 
 
 def whole_errors(blocks: Iterable[str]) -> Iterator[str]:
@@ -114,20 +120,20 @@ def said(line: str, hosts: Container[str]) -> Iterator[Said]:
         yield from _error(line)
         return
     writer = _writer(before, hosts)[1]
-    if not writer[0] and (bare := _BARE_HOST.search(before)):
+    if not writer[0] and (bare := _BARE_HOST.search(before[-_LONGEST_PREFIX:])):
         writer = bare[1], "", ""
     for number, (level, text) in enumerate(zip(rest[::2], rest[1::2], strict=True), 1):
         end, following = _writer(text, hosts) if 2 * number < len(rest) else (len(text), writer)
         source = _SOURCE.search(before[-100:]) if level != "INFO" else None
         yield Said(level, " ".join(text[:end].split()), *writer, source[1] if source else "")
-        if failed := _FAILED_START.match(text):
+        if "[Async" in text and (failed := _FAILED_START.match(text)):
             yield Said(FAILED, _RESULTS[failed[1]], *writer)
         writer, before = following, text
 
 
 def _writer(text: str, hosts: Container[str]) -> tuple[int, tuple[str, str, str]]:
     """Where the last host:pid:thread starts, and its parts. A time of day may come before it."""
-    if not (found := [*_WRITER.finditer(text)]):
+    if not (found := [*_WRITER.finditer(text, max(0, len(text) - _LONGEST_PREFIX))]):
         return len(_DEVICE_AT_END.sub("", text)), ("", "", "")
     last = found[-1]
     host = console.host_at_end(last[1], hosts) or last[1]
