@@ -39,7 +39,8 @@ def plain(text: str) -> str:
 
 
 def without_colours(text: str) -> str:
-    return _COLOUR.sub("", text).translate(_LOOKALIKES)
+    text = _COLOUR.sub("", text)
+    return text.replace("\0", "") if text.isascii() else text.translate(_LOOKALIKES)
 
 
 def is_document(text: str) -> bool:

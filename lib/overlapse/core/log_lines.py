@@ -24,7 +24,8 @@ _LOG_LINE = re.compile(
 # Every line that `said` or `console.hosts` can use has one of these.
 _WORDS = ("CCL", "nccl", "Pid", "rror: ", "Exception: ", " failure", "exitcode")
 _LEVEL = re.compile(r"NCCL\s+(INFO|WARN|ATTN)\s+")
-_WRITER = re.compile(r"([\w.-]{1,64}|<[\w -]{1,62}>):(\d+):(\d+)\s")  # People hide hosts' names.
+# People replace a host's name with one in angle brackets.
+_WRITER = re.compile(r"((?<![\w.-])[\w.-]++|<[\w -]{1,62}>):(\d+):(\d+)\s")
 _BARE_HOST = re.compile(r"(?<!\S)([A-Za-z][\w.-]{0,63})(?::\w{1,20}){0,2} \[\d+\] ")
 # As DeepSpeed's launcher puts before each line.
 _HOST_LABEL = re.compile(r"(?!nccl[A-Z]|ERROR|\S{0,64}(?:Error|Exception):)([\w.-]{1,64}): ")
