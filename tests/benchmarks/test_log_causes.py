@@ -45,6 +45,12 @@ def saved(tmp_path):
         ("staged-network", "off for mlx5_0 and mlx5_1 on ib-1 and ib-2, so 2 of 2 one-way", []),
         ("tuner-idle", "aside on 2 of 2 ranks, because it is not available for g5.48xlarge", []),
         ("old-links", "Ranks 1 -> 2 and 3 -> 0", ["IPC (2 one-way pairs), SHM (2 one-way pairs)"]),
+        (
+            "watchdog",
+            "Rank 2, on node node-a",
+            ["Ranks 0, 1 and 3 timed out after 600 s", "2.20.5"],
+        ),
+        ("status-report", "Ranks 10 and 11, on node 192.0.2.32", ["up to number 2209"]),
         ("rccl-log", "2.20.5 (RCCL)", ["Transports P2P/IPC (4 one-way pairs)\n"]),
         ("nccl-log", "plugin Libfabric", ["Failed to initialize NET plugin", "20      ring"]),
         (
@@ -56,7 +62,8 @@ def saved(tmp_path):
 )
 def test_a_log_leads_with_its_cause(capsys, case, first, later):
     assert main(["read", str(CASES / case)]) == 0
-    printed = capsys.readouterr().out
+    printed, complaints = capsys.readouterr()
+    assert not complaints
     assert first in printed.splitlines()[0]
     assert [printed.count(text) for text in later] == [1] * len(later)
 
@@ -151,6 +158,36 @@ def test_each_kind_of_cause(saved, text, causes):
     findings = read_nccl_log(saved(text)).findings()
     assert len(findings) == len(causes), findings
     assert all(cause in finding for cause, finding in zip(causes, findings, strict=True)), findings
+
+
+@pytest.mark.parametrize(
+    ("counts", "is_sound"),
+    [((1, 2, 3), True), ((1, 2), False), ((1, 3, 2), False), ((1, 2, 4), False)],
+    ids=["alike", "fewer", "reordered", "another size"],
+)
+def test_a_rank_whose_calls_differ_is_named(saved, capsys, counts, is_sound):
+    call = (
+        "AllReduce: opCount 0 sendbuff 0x1 recvbuff 0x1 count {} datatype 7 op 0 root 0 "
+        "comm 0xa [nranks=4] stream (nil)"
+    )
+    text = "".join(
+        info(
+            f"comm 0xa rank {rank} nranks 4 cudaDev 0 busId 1 commId 0x5 - Init COMPLETE",
+            *map(call.format, counts if rank == 2 else (1, 2, 3)),
+            host=f"h{rank}",
+        )
+        for rank in range(4)
+    )
+    assert main(["read", str(saved(text))]) == 0
+    assert capsys.readouterr().out.startswith("NCCL  " if is_sound else "Rank 2, on node h2")
+
+
+def test_a_failure_comes_before_the_time_outs_that_it_caused(saved, capsys):
+    text = warn("NET/IB : Got async event : port error") + (CASES / "watchdog/job.log").read_text()
+    assert main(["read", str(saved(text))]) == 0
+    failure, verdict, *_ = capsys.readouterr().out.split("\n\n")
+    assert failure.startswith("A network adapter on a1 reported a fault")
+    assert verdict.startswith("Rank 2")
 
 
 def test_warnings_are_alike_whatever_their_peer_but_not_whatever_their_code(saved):

@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from overlapse.core.commands import Commands, show
-from overlapse.core.errors import OverlapseError
+from overlapse.core.commands import Commands, inert, show
+from overlapse.core.errors import NoResultError, OverlapseError
 
 
 def _read(arguments: argparse.Namespace) -> int:
@@ -50,23 +50,37 @@ def _output(arguments: argparse.Namespace) -> tuple[str, list[str]]:
     from overlapse.benchmarks.listing import benchmark_listing, causes_listing, log_listing
     from overlapse.benchmarks.nccl_log import causes_in, log_with_notes
     from overlapse.benchmarks.read import Found, nothing_read, survey
+    from overlapse.hangs.read import explain
     from overlapse.results.csv_export import csv_text
 
-    if arguments.log:
-        table, notes, logs, with_logs = Found(None, [], arguments.paths)
-    else:
-        table, notes, logs, with_logs = survey(arguments.paths, arguments.collective)
-    if table is None and not logs:
-        raise nothing_read(notes)
+    paths = arguments.paths
+    found = Found(None, [], paths) if arguments.log else survey(paths, arguments.collective)
+    table, notes, logs, log = found.table, found.notes, found.logs, None
     if table is not None and arguments.csv:
         notes += [f"{path} is left out: it is an NCCL_DEBUG log; use --log" for path in logs]
         return csv_text(table), notes
-    texts = [causes_listing({path: causes_in(path) for path in with_logs})]
-    texts += [] if table is None else [benchmark_listing(table)]
-    if logs:
-        log, unread = log_with_notes(logs)
-        texts.append(csv_text(log.calls) if arguments.csv else log_listing(log))
-        notes += unread
+    try:
+        log, unread = log_with_notes(logs) if logs else (None, [])
+    except NoResultError as error:
+        unread = [str(error)]
+    if log and arguments.csv:
+        return csv_text(log.calls), notes + unread
+
+    # Blaming ranks reads the files again, so a sound log and a folder of benchmarks are spared it.
+    suspects = [*logs] if not log or log.hang_signs else []
+    suspects += found.left_out if table is None or suspects else []
+    hang, used = explain(suspects) if suspects else ("", [])
+    if hang and arguments.csv:
+        raise OverlapseError("these files show a hang. For its CSV, use `overlapse hang --csv`")
+    answered = {found.left_out.get(path) for path in used}
+    notes = [note for note in notes if note not in answered] + (unread if log or not hang else [])
+    if table is None and not log and not hang:
+        raise nothing_read(notes)
+    texts = [
+        log_listing(log, hang) if log else inert(hang),
+        causes_listing({path: causes_in(path) for path in found.with_logs}),
+        "" if table is None else benchmark_listing(table),
+    ]
     return "\n\n".join(filter(None, texts)), notes
 
 

@@ -60,10 +60,18 @@ def causes_listing(found: Mapping[Path, list[Cause]]) -> str:
     return inert("\n\n".join(f"In {listed(paths)}:\n{text}" for text, paths in files.items()))
 
 
-def log_listing(log: NcclLog) -> str:
-    """The causes first, then the warnings that show them, the set-up and the calls."""
-    causes = "\n".join(cause.paragraph(quoted=False) for cause in log.causes)
-    return inert("\n\n".join(filter(None, [causes, _warnings(log), _set_up(log), _calls(log)])))
+def log_listing(log: NcclLog, hang: str = "") -> str:
+    """The causes first, then the warnings that show them, the set-up and the calls.
+
+    `hang` is the verdict on the ranks. It follows any failure, which may be why they hung.
+    """
+    failures, others = (
+        "\n".join(c.paragraph(quoted=False) for c in log.causes if (c.kind == "failure") == first)
+        for first in (True, False)
+    )
+    is_explained = bool(hang) or any(cause.kind != "slow" for cause in log.causes)
+    parts = [failures, hang, others, _warnings(log), _set_up(log), _calls(log, not is_explained)]
+    return inert("\n\n".join(filter(None, parts)))
 
 
 def _warnings(log: NcclLog) -> str:
@@ -93,14 +101,16 @@ def _set_up(log: NcclLog) -> str:
         "Tuner": log.tuner,
         "Variables": " ".join(f"{name}={value}" for name, value in log.variables.items()),
     }
+    if log.causes and not (log.version or log.network or transports or log.variables):
+        return ""
     return "\n".join(f"{name:<11}{value}" for name, value in facts.items() if value)
 
 
-def _calls(log: NcclLog) -> str:
+def _calls(log: NcclLog, with_hints: bool) -> str:
     calls, lines = log.calls, []
     if len(calls):
         lines.append(_text(calls if calls["size_bytes"].hasnans else calls.iloc[:, :-1]))
-    if any(cause.kind == "failure" for cause in log.causes):
+    if not with_hints:
         return "\n".join(lines)
     if calls["dtype"].isna().all():
         lines.append("No call is logged. For calls, add COLL to NCCL_DEBUG_SUBSYS.")

@@ -26,7 +26,7 @@ _PEER = re.compile(
 class Cause(NamedTuple):
     """Something that a log shows to be wrong."""
 
-    kind: Literal["failure", "slow"]
+    kind: Literal["failure", "effect", "slow"]  # An effect is a failure whose cause is not logged.
     text: str
     advice: str
     quotes: tuple[str, ...] = ()  # The warnings that show it.
@@ -268,7 +268,7 @@ class Failures:
         if errors and not causes:
             where = on(dict.fromkeys(host for error in errors for host in error.hosts))
             text = f"NCCL failed{where} ({errors[0].text}), and this output does not say why."
-            return [Cause("failure", text, _RERUN)]
+            return [Cause("effect", text, _RERUN)]
         return causes
 
 
@@ -290,7 +290,8 @@ def _explained(meaning: _Meaning, alikes: list[Alike], host_of: Mapping[str, str
         peer=listed([f"{p} ({host_of[p]})" if p in host_of else p for p in peers]) or "a peer",
         detail=listed([*details]),
     )
-    return Cause("failure", text, meaning.advice, tuple(a.text for a in alikes[:_MOST_QUOTES]))
+    quotes = tuple(alike.text for alike in alikes[:_MOST_QUOTES])
+    return Cause("effect" if meaning.follows else "failure", text, meaning.advice, quotes)
 
 
 def listed(names: list[str]) -> str:

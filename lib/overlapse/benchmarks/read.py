@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,6 +67,7 @@ class Found(NamedTuple):
     notes: list[str]
     logs: list[Path]  # NCCL_DEBUG logs with no benchmark in them.
     with_logs: Sequence[Path] = ()  # Benchmarks with NCCL's lines or errors among theirs.
+    left_out: Mapping[Path, str] = {}  # The note on each file that holds no result.
 
 
 def read_benchmarks(paths: Paths, *, collective: str | None = None) -> pd.DataFrame:
@@ -100,7 +101,7 @@ def survey(paths: Paths, collective: str | None = None, first: Sequence[Reader] 
     """`first` are offered each file before the usual readers are."""
     asked = None if collective is None else known_collective(collective)
     readings: dict[Path, Reading] = {}
-    notes, logs = [], []
+    notes, logs, left_out = [], [], {}
     files: dict[str, Path] = {}  # Each once, however it is spelt or linked.
     for file in (file for given in sources.named(paths) for file in folders.files_of(given)):
         files.setdefault(os.path.realpath(file), file)
@@ -109,7 +110,8 @@ def survey(paths: Paths, collective: str | None = None, first: Sequence[Reader] 
             reading = _read(path, asked, [*first, *READERS])
         except NoResultError as error:
             named = str(error).startswith(str(path))
-            notes.append(str(error) if named else f"{path} holds no result: {error}")
+            left_out[path] = str(error) if named else f"{path} holds no result: {error}"
+            notes.append(left_out[path])
             continue
         if reading is None:
             logs.append(path)
@@ -119,7 +121,7 @@ def survey(paths: Paths, collective: str | None = None, first: Sequence[Reader] 
         if reading.rows or reading.table is not None:
             readings[path] = reading
     with_logs = [path for path, reading in readings.items() if reading.has_log]
-    return Found(_table(readings, notes) if readings else None, notes, logs, with_logs)
+    return Found(_table(readings, notes) if readings else None, notes, logs, with_logs, left_out)
 
 
 def _strange_types(reading: Reading) -> list[str]:

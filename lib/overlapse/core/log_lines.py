@@ -74,7 +74,9 @@ def is_in_log(text: str) -> bool:
 
 def may_show_a_hang(text: str) -> bool:
     """Whether it has a time-out of PyTorch's, or NCCL's status report."""
-    return any(word in text for word in ("atchdog", "Timed out waiting", "Communicators..."))
+    return any(
+        word in text for word in ("atchdog", "Timed out waiting", "Communicators...", "on counts")
+    )
 
 
 def may_speak(text: str) -> bool:

@@ -198,17 +198,17 @@ def read(paths: Paths, progress: Callable[[int, int], None] | None = None) -> Re
     return Reading(evidence.diagnosis(), evidence.used, evidence.problems)
 
 
-def explain(paths: Paths) -> str | None:
-    """What `overlapse hang` prints, if the files show a hang or are of use for nothing else."""
+def explain(paths: Paths) -> tuple[str, list[Path]]:
+    """What `overlapse hang` prints and the files that it used, or nothing for a sound log."""
     try:
         reading = read(paths)
     except NoResultError:
-        return None
+        return "", []
     only_logs = set(reading.used.values()) == {"the job's output"}
     diagnosis = reading.diagnosis
-    return (
-        verdict.text(diagnosis) if diagnosis.hung or diagnosis.job.notes or not only_logs else None
-    )
+    if diagnosis.hung or diagnosis.job.notes or not only_logs:
+        return verdict.text(diagnosis), [*reading.used]
+    return "", []
 
 
 def fewer(problems: list[str]) -> list[str]:
