@@ -34,7 +34,7 @@ def needs_only_files(words):
     """The commands that start ranks have tests of their own, and so has the recorded study."""
     if "example" in words:
         return False
-    return words[0] in ("read", "trace", "fit", "predict", "whatif", "init") or bool(
+    return words[0] in ("read", "trace", "compare", "fit", "predict", "whatif", "init") or bool(
         {"--from", "paths"} & set(words)
     )
 
@@ -66,7 +66,8 @@ def workspace(tmp_path, monkeypatch):
     Path("old.txt").write_text(re.sub(r"(?m)^.*all_gather.*\n", "", rows))
     for folder in ("runs/full", "runs/idle"):
         shutil.copytree(STORED / "study", folder)
-    shutil.copytree(DATA / "trace", "profiles")
+    for folder in ("profiles", "runs/before", "runs/after"):
+        shutil.copytree(DATA / "trace", folder)
     shutil.copy(DATA / "trace/rank0.json.gz", "logs/rank0.log.gz")
     rows = [f"{2**n},{nodes},4,{40 + nodes * 2**n / 1e5}" for nodes in (2, 4) for n in range(8, 30)]
     table = "\n".join(["shape,nodes,GPUsPerNode,dur(us)", *rows])

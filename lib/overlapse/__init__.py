@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from overlapse.capture.result import Profile as Profile
     from overlapse.capture.run import profile as profile
     from overlapse.capture.run import profile_patterns as profile_patterns
+    from overlapse.comparing.step_comparison import StepComparison as StepComparison
+    from overlapse.comparing.step_comparison import compare as compare
     from overlapse.core.errors import LaunchError as LaunchError
     from overlapse.core.errors import OverlapseError as OverlapseError
     from overlapse.core.parameters import check_parameters as check_parameters
@@ -60,6 +62,7 @@ else:
         "benchmarks.read": ["read_benchmarks"],
         "capture.result": ["Profile"],
         "capture.run": ["profile", "profile_patterns"],
+        "comparing.step_comparison": ["StepComparison", "compare"],
         "core.errors": ["LaunchError", "OverlapseError"],
         "core.parameters": ["check_parameters"],
         "hangs.analysis": ["HangAnalysis"],

@@ -17,6 +17,7 @@ _FEATURES = (
     "overlapse.capture.command",
     "overlapse.traces.command",
     "overlapse.hangs.command",
+    "overlapse.comparing.command",
     "overlapse.sampling.command",
     "overlapse.latency.command",
     "overlapse.doctor.command",

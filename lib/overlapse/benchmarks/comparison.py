@@ -23,7 +23,7 @@ from overlapse.core.errors import OverlapseError
 from overlapse.core.files import write_whole
 from overlapse.core.runs import is_example
 from overlapse.core.sources import Paths
-from overlapse.core.stats import t_critical
+from overlapse.core.stats import welch_margin
 from overlapse.results.base import Figures, Results, Tables
 from overlapse.results.csv_export import csv_text
 from overlapse.results.style import png
@@ -306,9 +306,7 @@ def difference(samples: Sequence[Sample], reference: Sequence[Sample]) -> dict[s
     errors = [(_squared_error(logs), len(logs) - 1) for logs in (ours, theirs)]
     # Repeats that agree to the last digit are copies, which say as little about noise as one.
     if all(error > 1e-24 for error, _ in errors):
-        total = sum(error for error, _ in errors)
-        freedom = total**2 / sum(error**2 / free for error, free in errors)
-        margin = t_critical(min(1000, int(freedom + 1e-9))) * math.sqrt(total)
+        margin = welch_margin(errors)
         basis = "runs" if our_basis == their_basis == "runs" else "blocks"
     return {
         "time_us": math.exp(fmean(ours)),

@@ -53,6 +53,14 @@ def t_critical(freedom: int, confidence: float = 0.95) -> float:
     return high
 
 
+def welch_margin(errors: Sequence[tuple[float, float]]) -> float:
+    """Half the 95% interval of a sum. Each term has a squared error and its degrees of freedom."""
+    if not (total := sum(error for error, _ in errors)) > 0:
+        return total
+    freedom = 1 / max(1e-3, sum((error / total) ** 2 / free for error, free in errors))
+    return t_critical(int(freedom + 1e-9)) * math.sqrt(total)
+
+
 def paired_ratio(
     numerators: Sequence[float], denominators: Sequence[float], confidence: float = 0.95
 ) -> Ratio:

@@ -17,7 +17,7 @@ from overlapse.core.runs import unprofiled_beside
 from overlapse.traces.findings import duration, short_name
 from overlapse.traces.job import listing
 from overlapse.traces.losses import Losses
-from overlapse.traces.readers.calls import Times
+from overlapse.traces.readers.calls import Times, Trace
 from overlapse.traces.readers.kineto_host import PAUSES
 from overlapse.traces.remedies import CAUSES, ON_CPU, ON_GPU
 from overlapse.traces.steps import Steps
@@ -99,7 +99,7 @@ class Causes:
         return np.concatenate(list(found))
 
     @cached_property
-    def _lost(self) -> dict[str, Times]:
+    def lost(self) -> dict[str, Times]:
         lost = {cause: self._column("lost", cause) for cause in CAUSES}
         for cause in _CALLS:
             # Each needless call is also one more place at which to wait.
@@ -143,7 +143,7 @@ class Causes:
     def table(self) -> pd.DataFrame:
         rows = []
         for name, cause in CAUSES.items():
-            if (lost := self._lost[name]).any():
+            if (lost := self.lost[name]).any():
                 saving_us = self._saving_us(lost, cause.judged)
                 if saving_us > cause.least * self.step_us:
                     ranks, words = self._evidence(name, lost)
@@ -203,7 +203,7 @@ class Causes:
     def tuning(self) -> str:
         """Whether `tune` is worth running."""
         transfer_us = self._joined("transfer_us") - self._column("lost", "other libraries")
-        calls_us = np.sum([self._lost[cause] for cause in (*_PATTERNS, *_TRANSFERS)], axis=0)
+        calls_us = np.sum([self.lost[cause] for cause in (*_PATTERNS, *_TRANSFERS)], axis=0)
         most_us = self._saving_us(np.maximum(transfer_us, calls_us) + self._beside_us)
         share = most_us / self.step_us
         most = f"free communication would save at most {duration(most_us)} a step ({share:.0%})"
@@ -223,15 +223,18 @@ class _Unprofiled(msgspec.Struct):
     step_us: list[Annotated[float, msgspec.Meta(gt=0, lt=1e15)]]
 
 
+def unprofiled_times(trace: Trace) -> list[float]:
+    if not os.path.isfile(path := unprofiled_beside(trace.path)):
+        return []
+    try:
+        return msgspec.json.decode(read_text(path), type=_Unprofiled).step_us
+    except msgspec.DecodeError as error:
+        raise OverlapseError(f"{path} is damaged ({error}). Delete it.") from None
+
+
 def _unprofiled_us(steps: Steps) -> float | None:
     """The median of the steps that `profile` timed after its recording, if it did."""
-    times_us: list[float] = []
-    for line in steps.timelines:
-        if os.path.isfile(path := unprofiled_beside(line.trace.path)):
-            try:
-                times_us += msgspec.json.decode(read_text(path), type=_Unprofiled).step_us
-            except msgspec.DecodeError as error:
-                raise OverlapseError(f"{path} is damaged ({error}). Delete it.") from None
+    times_us = [time_us for line in steps.timelines for time_us in unprofiled_times(line.trace)]
     return median_high(times_us) if times_us else None
 
 

@@ -1,0 +1,1 @@
+"""`compare`: whether a change helped, and what accounts for the difference."""
