@@ -68,6 +68,11 @@ def write_log(folder: Path, megabytes: int) -> None:
     step = [(chance.choice(names), chance.randrange(1, 2**24)) for _ in range(100)]
     with (folder / "nccl.log").open("w") as file:
         file.write("node1:7100:7100 [0] NCCL INFO NCCL version 2.30.7+cuda13.0\n")
+        for rank in range(8):
+            file.write(
+                f"node1:{7100 + rank}:{7100 + rank} [{rank}] NCCL INFO comm 0x55d0c8a4{rank}000 "
+                f"rank {rank} nranks 8 cudaDev {rank} busId 1 commId 0x5 - Init COMPLETE\n"
+            )
         number = 0
         while file.tell() < megabytes * 10**6:
             for name, count in step:
@@ -83,6 +88,14 @@ def write_log(folder: Path, megabytes: int) -> None:
                 file.write(f"{writer} {2 * count} Bytes -> {choice}\n")
 
 
+def write_hung_log(folder: Path, megabytes: int) -> None:
+    """The same, without rank 0's last call."""
+    write_log(folder, megabytes)
+    with (folder / "nccl.log").open("r+b") as file:
+        start = file.seek(-1000, 2)
+        file.truncate(start + file.read().rindex(b"node1:7100:7100 [0]", 0, -150))
+
+
 def write_table(folder: Path, rows: int) -> None:
     """A sampling table of one curve, in which every size differs."""
     chance = random.Random(0)
@@ -96,6 +109,7 @@ def write_table(folder: Path, rows: int) -> None:
 CASES = {
     "trace": Case(102, "ranks", write_traces, "trace {input} --out {out}"),
     "log": Case(100, "MB", write_log, "read {input}"),
+    "hung-log": Case(100, "MB", write_hung_log, "read {input}"),
     "table": Case(100_000, "rows", write_table, "read {input} --csv"),
     "fit": Case(100_000, "rows", write_table, "fit {input} --out {out}"),
 }

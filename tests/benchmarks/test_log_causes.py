@@ -61,7 +61,7 @@ def saved(tmp_path):
     ],
 )
 def test_a_log_leads_with_its_cause(capsys, case, first, later):
-    assert main(["read", str(CASES / case)]) == 0
+    assert main(["read", str(CASES / case / "*.[lt]*")]) == 0
     printed, complaints = capsys.readouterr()
     assert not complaints
     assert first in printed.splitlines()[0]

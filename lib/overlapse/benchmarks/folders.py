@@ -15,8 +15,8 @@ from overlapse.results.csv_export import float_cells
 SAMPLES = ("baseline/samples.csv", "contention/samples.csv")
 MODEL_FILE = "overlapse-model.json"
 _OF_AN_ANALYSIS = re.compile(
-    r"(collectives|calls|summary|ranks|groups|steps|slowdown|baseline)\.csv|.*\.png|"
-    r"timeline\.json\.gz|report\.html|(workload|trace-analysis)\.json"
+    r"(collectives|calls|causes|summary|ranks|groups|steps|slowdown|baseline)\.csv|"
+    r".*\.png|timeline\.json\.gz|report\.html|(workload|trace-analysis)\.json"
 )
 
 

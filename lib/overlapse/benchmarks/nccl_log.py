@@ -1,6 +1,5 @@
 """What a job's NCCL_DEBUG output says: what went wrong, the set-up, and the calls."""
 
-import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,9 +16,6 @@ from overlapse.core.errors import NoResultError, OverlapseError
 from overlapse.core.large_files import text_blocks
 from overlapse.core.sources import Paths
 
-# What differs between the lines of like calls. Of a time, at least the date must start the line.
-_BUFFERS = re.compile(r"opCount [0-9a-f]++ sendbuff [0-9a-fx(nil)]++ recvbuff [0-9a-fx(nil)]++")
-_TIME = re.compile(r"\n\[?[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9:.,]++Z?\]? ")
 _MOST_HELD_BYTES, _STEP_BYTES = 2**26, 800  # For remembered lines, and what each adds to its text.
 
 
@@ -110,7 +106,7 @@ class _LogFile:
         if console.is_document(start):
             start = console.plain(start + "".join(rest))
         for block in chain([start], rest):
-            lines = _TIME.sub("\n", _BUFFERS.sub("opCount 0", log_lines.joined(block))).split("\n")
+            lines = log_lines.comparable(log_lines.joined(block))
             self._parse(lines)
             for step in chain.from_iterable(map(self._steps.__getitem__, lines)):
                 step()

@@ -23,6 +23,9 @@ _LOG_LINE = re.compile(
 
 # Every line that `said` or `console.hosts` can use has one of these.
 _WORDS = ("CCL", "nccl", "Pid", "rror: ", "Exception: ", " failure", "exitcode")
+# What differs between the lines of like calls. Of a time, at least the date must start the line.
+_BUFFERS = re.compile(r"opCount [0-9a-f]++ sendbuff [0-9a-fx(nil)]++ recvbuff [0-9a-fx(nil)]++")
+_TIME = re.compile(r"\n\[?[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9:.,]++Z?\]? ")
 _LEVEL = re.compile(r"NCCL\s+(INFO|WARN|ATTN)\s+")
 # People replace a host's name with one in angle brackets.
 _WRITER = re.compile(r"((?<![\w.-])[\w.-]++|<[\w -]{1,62}>):(\d+):(\d+)\s")
@@ -88,6 +91,11 @@ def speaking(lines: list[str]) -> list[str]:
     text = "\n".join(lines)
     found = {line for word in _WORDS if word in text for line in lines if word in line}
     return [line for line in lines if line in found]
+
+
+def comparable(block: str) -> list[str]:
+    """The block's lines without what differs between those of like calls."""
+    return _TIME.sub("\n", _BUFFERS.sub("opCount 0", block)).split("\n")
 
 
 def whole_errors(blocks: Iterable[str]) -> Iterator[str]:

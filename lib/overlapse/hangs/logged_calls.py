@@ -6,14 +6,13 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import islice
 
-from overlapse.core import log_lines
+from overlapse.core import console, log_lines
 from overlapse.core.dtypes import NCCL_NUMBERS
 from overlapse.hangs.evidence import Call, Group, Job
 from overlapse.hangs.flight_recorder import operation_named
 from overlapse.plugin import nccl_debug
 
 _ROOT = re.compile(r" root (\d{1,6}) ")
-_VARIES = re.compile(r"opCount \w+ sendbuff \S+ recvbuff \S+")
 _MOST_REMEMBERED = 2**16
 _MOST_AHEAD = 2048  # CUDA's launch queue stops a CPU long before it is this far ahead of its GPU.
 _Signature = tuple[str, int, str | None, int | None]
@@ -37,18 +36,22 @@ class LoggedCalls:
         self._remembered: dict[str, list[tuple[_Process, str, int]]] = {}
         self._abridged = False
 
-    def add_line(self, line: str, file: str) -> None:
+    def add_block(self, block: str, file: str) -> None:
         """A long log repeats a few lines, so each is parsed once."""
-        line = _VARIES.sub("opCount 0", line)
-        if (calls := self._remembered.get(line)) is None:
-            calls = self._parse(line, file)
-            if calls and len(self._remembered) < _MOST_REMEMBERED and calls[0][0].host:
-                self._remembered[line] = calls
-        self.found += 1
-        for process, address, signature in calls:
-            if key := process.joined.get(address):  # Or the log lacks its start.
-                process.calls[key].append(signature)
-                process.times[key].append(self.found)
+        remembered, found = self._remembered, self.found
+        for line in log_lines.comparable(block):
+            if (calls := remembered.get(line)) is None:
+                if "NCCL INFO" not in line:
+                    continue
+                calls = [c for _, piece in console.pieces(line) for c in self._parse(piece, file)]
+                if calls and len(remembered) < _MOST_REMEMBERED and calls[0][0].host:
+                    remembered[line] = calls
+            found += 1
+            for process, address, signature in calls:
+                if key := process.joined.get(address):  # Or the log lacks its start.
+                    process.calls[key].append(signature)
+                    process.times[key].append(found)
+        self.found = found
 
     def _parse(self, line: str, file: str) -> list[tuple[_Process, str, int]]:
         self._abridged |= "across cluster]" in line  # Ray prints like lines once.

@@ -109,17 +109,15 @@ class _Evidence:
         report: list[str] = []
         earlier = ""
         for block in _plain_blocks(path):
-            has_nccl = "NCCL INFO" in block
             has_output = any(word in block for word in job_output.WORDS)
             if report or any(word in block for word in status_report.WORDS):
                 report += [block] if report else [earlier, block]
                 del report[64:]
             earlier = block
-            for label, line in console.pieces(block) if has_nccl or has_output else ():
-                if has_nccl and "NCCL INFO" in line:
-                    self.logged.add_line(line, str(path))
-                if has_output:
-                    self.output.add_line(line, label)
+            if "NCCL INFO" in block:
+                self.logged.add_block(block, str(path))
+            for label, line in console.pieces(block) if has_output else ():
+                self.output.add_line(line, label)
         found = status_report.reports("".join(report))
         self.reports += found
         if not found and self.output.found + self.logged.found == before:
