@@ -7,6 +7,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from overlapse import mark_step
+from overlapse.capture.options import Options, Window
+from overlapse.capture.recorder import Recorder
+
 RANKS = 4
 
 
@@ -41,6 +45,14 @@ def main(rank, folder):
                 with torch.profiler.record_function(f"ProfilerStep#{step}"):
                     calls(rank, pair)
         profile.export_chrome_trace(str(folder / name / f"{rank}.json"))
+
+    # A grid, as in HSDP, in which the world's group makes no call.
+    across = [dist.new_group([0, 2]), dist.new_group([1, 3])][rank % 2]
+    window = Window(skip=0, steps=1)
+    Recorder(Options(tools=["torch"], out=str(folder), scratch=str(folder), window=window), rank)
+    for group in (pair, across, across):
+        dist.all_reduce(torch.ones(5), group=group)
+    mark_step()
     dist.destroy_process_group()
 
 

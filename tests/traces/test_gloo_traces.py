@@ -54,6 +54,13 @@ def test_without_shapes_the_calls_are_still_counted(job):
     assert len(whole) == 10 and (table["collective"] == "reduce_scatter").sum() == 2
 
 
+def test_profile_tells_the_groups_of_a_grid_apart(job):
+    analysis = TraceAnalysis(job / "torch")
+    found = Counter(analysis.table("calls").drop_duplicates("call")["members"])
+    assert found == {"[0, 1]": 1, "[2, 3]": 1, "[0, 2]": 2, "[1, 3]": 2}
+    assert not analysis.problems()
+
+
 def test_gloo_beside_a_gpu(tmp_path):
     gloo = event("user_annotation", "gloo:all_reduce", 0, 100, **{"Input Dims": [[8]]})
     alone = TraceAnalysis(write_job(tmp_path / "a", *[[gloo, compute(0, 25)]] * 2))

@@ -141,6 +141,8 @@ class Recorder:
                 torch.cuda.synchronize()  # Earlier kernels would be recorded without their sizes.
             self._profile.start_trace()
             self._recording = True
+            if workers := _gloo_workers():
+                self._profile.add_metadata_json("glooWorkers", str(workers))
             if in_window := self._step == self._window.skip:
                 self._annotate()
             if _on_main_thread():
@@ -241,6 +243,16 @@ class Recorder:
 def _is_capturing() -> bool:
     """A CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _gloo_workers() -> list[int]:
+    """gloo's events name no group. With all of its threads known, an event's thread does."""
+    workers = []
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # The thread has ended.
+            if name.read_bytes().startswith(b"pt_gloo_runloop"):
+                workers.append(int(name.parent.name))
+    return workers
 
 
 def _on_main_thread() -> bool:

@@ -53,6 +53,7 @@ class _Header(msgspec.Struct, rename="camel"):
     trace_events: msgspec.Raw
     distributed_info: _Distributed | None = None
     device_properties: list[_Device] = []
+    gloo_workers: list[int] = []  # From overlapse profile.
     base_time_nanoseconds: int | float = 0  # Tools such as jq write it back as 1.79e+18.
 
 
@@ -115,7 +116,7 @@ def _read(path: Path, blocks: Iterator[bytes]) -> Trace:
         call_spans_us=np.array(spans).reshape(-1, 2),
     )
     kept.host.finish(trace, kept.main_thread)
-    kineto_gloo.add_calls(trace, kept.calls.host, groups)
+    kineto_gloo.add_calls(trace, kept.calls.host, groups, header.gloo_workers)
     return trace
 
 

@@ -82,8 +82,11 @@ class _Call:
         return None
 
 
-def add_calls(trace: Trace, host: list[Event], groups: list[Group]) -> None:
-    """Make gloo's calls the trace's calls, and kernels of it, unless NCCL made some."""
+def add_calls(trace: Trace, host: list[Event], groups: list[Group], workers: list[int]) -> None:
+    """Make gloo's calls the trace's calls, and kernels of it, unless NCCL made some.
+
+    `workers` are the threads of all groups, idle ones too, if the trace lists them.
+    """
     if not (count := sum(event.name.startswith("gloo:") for event in host)):
         return
     if len(trace.calls):
@@ -92,7 +95,7 @@ def add_calls(trace: Trace, host: list[Event], groups: list[Group]) -> None:
         )
         return
     calls = _paired([event for event in host if event.name.startswith(NAMES)])
-    trace.call_kinds, trace.calls = _tabled(calls, trace, groups)
+    trace.call_kinds, trace.calls = _tabled(calls, trace, groups, workers)
     trace.external_ids = None
     kernels = np.empty(len(trace.calls), KERNEL)
     for column in ("start_us", "time_us", "launch_us"):
@@ -109,13 +112,13 @@ def add_calls(trace: Trace, host: list[Event], groups: list[Group]) -> None:
 
 
 def _tabled(
-    calls: list[_Call], trace: Trace, groups: list[Group]
+    calls: list[_Call], trace: Trace, groups: list[Group], workers: list[int]
 ) -> tuple[list[CallKind], NDArray[np.void]]:
     groups = [group for group in groups if "gloo" in (group.backend_config or "gloo")]
     # Groups of the same ranks cannot always be told apart, so all take the name of the first.
     first_of: dict[str, Group] = {}
     groups = [first_of.setdefault(str(group.ranks or group.pg_size), group) for group in groups]
-    of_worker = _groups_of_workers(calls, groups)
+    of_worker = _groups_of_workers(calls, groups, workers)
     kinds: dict[CallKind, int] = {}
     rows, next_start = [], dict[str, float]()
     for call in reversed(calls):
@@ -162,9 +165,11 @@ def _paired(events: list[Event]) -> list[_Call]:
     return [call for call in calls if call.runs]
 
 
-def _groups_of_workers(calls: list[_Call], groups: list[Group]) -> dict[object, list[Group]]:
+def _groups_of_workers(
+    calls: list[_Call], groups: list[Group], listed: list[int]
+) -> dict[object, list[Group]]:
     """The groups that each worker may serve. Threads are numbered in the order of their groups."""
-    sizes: dict[int, int | None] = {}
+    sizes: dict[int, int | None] = dict.fromkeys(listed)
     pid = 0
     for call in calls:
         for run, _ in call.runs:
