@@ -15,10 +15,10 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from overlapse import TraceAnalysis, compare
+from overlapse import compare
 
 SCRIPT = Path(__file__).with_name("jobs") / "slowed.py"
-SKIP = 5
+SKIP, AFTER = 5, 11  # Steps before and after the recording.
 CAUSES = {"loader": "input pipeline", "layer": "aten::mm"}  # As the findings must name them.
 
 
@@ -27,7 +27,7 @@ def launch(folder: Path, steps: int, loader_ms: float = 0, extra_layers: int = 0
         profile = ["overlapse", "profile", f"--skip={SKIP}", f"--steps={steps}", "--no-report"]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        job = map(str, [SCRIPT, SKIP + steps + 1, loader_ms, extra_layers])
+        job = map(str, [SCRIPT, SKIP + steps + AFTER, loader_ms, extra_layers])
         variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
         subprocess.run(
             [sys.executable, "-m", *profile, f"--out={folder}", "--", *torchrun, *job],
@@ -41,13 +41,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--out", type=Path, default=Path("runs/compared"))
     parser.add_argument("--launches", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
     names = ["healthy", *CAUSES]
     folders = {n: [options.out / f"{n}-{k}" for k in range(options.launches)] for n in names}
     for healthy, loader, layer in zip(*folders.values(), strict=True):
         launch(healthy, options.steps)
-        steps = TraceAnalysis(folders["healthy"][0] / "torch").table("steps")
+        steps = compare(*folders["healthy"][:1] * 2).table("steps")
         launch(loader, options.steps, loader_ms=steps["step_us"].mean() / 10_000)
         launch(layer, options.steps, extra_layers=1)
 

@@ -61,6 +61,33 @@ def test_profile_tells_the_groups_of_a_grid_apart(job):
     assert not analysis.problems()
 
 
+def gloo(name, ts, dur, tid=1):
+    launch = event("cpu_op", f"c10d::{name}", ts, 1, 1)
+    return [launch, event("user_annotation", f"gloo:{name}", ts + 1, dur, tid)]
+
+
+def test_a_send_that_is_awaited_late_does_not_hide_waiting(tmp_path):
+    first = [*gloo("send", 0, 2000), *gloo("recv", 100, 1000)]
+    second = [*gloo("recv", 0, 50), *gloo("send", 1050, 50)]
+    steps = TraceAnalysis(write_job(tmp_path, first, second)).table("steps")
+    assert steps["wait_us"].iloc[0] == 950
+
+
+def test_like_calls_that_run_at_once_are_matched_in_order(tmp_path):
+    spans = [[(100 * n, 50), (100 * n + 2, 45 + 10 * rank)] for rank in range(2) for n in range(3)]
+    late = [(400, 60), (402, 5)], [(400, 30), (420, 40)]
+    ranks = [
+        [
+            e
+            for own in [*spans[3 * n : 3 * n + 3], late[n]]
+            for s in own
+            for e in gloo("all_reduce", *s)
+        ]
+        for n in range(2)
+    ]
+    assert set(TraceAnalysis(write_job(tmp_path, *ranks)).table("collectives")["ranks_seen"]) == {2}
+
+
 def test_gloo_beside_a_gpu(tmp_path):
     gloo = event("user_annotation", "gloo:all_reduce", 0, 100, **{"Input Dims": [[8]]})
     alone = TraceAnalysis(write_job(tmp_path / "a", *[[gloo, compute(0, 25)]] * 2))

@@ -149,6 +149,7 @@ def test_unsound_kernels_are_counted(tmp_path):
         (b'{"a": 1}', "has no traceEvents"),
         (b'{"traceEvents": 5}', "not a list"),
         (b'{"traceEvents": []}', "no GPU kernel"),
+        (b'{"traceEvents": [{"cat": "cpu_op", "name": "gloo:x", "ts": 0, "dur": 1}]}', "no call"),
         (b'{"a": ' + b"[" * 50_000 + b"]" * 50_000 + b"}", "nested too deeply"),
         (b"[{}]", "NCCL_PROFILE_EVENT_MASK"),
         (b'[{"cat": "COLL"', "truncated"),

@@ -41,10 +41,12 @@ def pair(ours: Calls, theirs: Calls) -> Pairing:
     alike = np.array_equal(ours.signature, theirs.signature)
     in_order = np.arange(len(theirs.signature))
     blocks = bool(theirs.blocking.any())
+    met = 0
     if alike:
         meet = (ours.start <= theirs.end) & (theirs.start <= ours.end)
         if meet[theirs.blocking if blocks else in_order].all():
             return Pairing(in_order)
+        met = int(meet.sum())
 
     index = _Index(ours)
     offset_us = _offset(index, theirs.at(theirs.blocking)) if blocks else 0
@@ -57,6 +59,8 @@ def pair(ours: Calls, theirs: Calls) -> Pairing:
         if (again >= 0).sum() <= paired.sum():
             break
         partner = again
+    if met > (partner >= 0).sum():  # Like calls that run at once can end in either order.
+        return Pairing(in_order)
     if alike and (partner >= 0).mean() < (0.5 if blocks else 0.8):
         return Pairing(in_order, by_order_alone=blocks)
     _pair_eager_calls(ours, theirs, partner)

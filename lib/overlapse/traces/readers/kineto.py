@@ -77,7 +77,7 @@ def _read(path: Path, blocks: Iterator[bytes]) -> Trace:
     for events in elements:
         kept.add(events)
     header = _header(before + b"]" + elements.tail)
-    seen = kept.kinds or any(event.name.startswith("gloo:") for event in kept.calls.host)
+    seen = kept.kinds or any(map(kineto_gloo.is_call, kept.calls.host))
     if not seen and elements.damaged:
         raise Unreadable(f"has no GPU kernel, and damaged events ({elements.first_fault})")
     if not seen:

@@ -42,7 +42,7 @@ class _Inputs(msgspec.Struct, gc=False):
         """The elements of the tensor, or list of tensors, that is this argument."""
         if place >= min(len(self.dims), len(self.types)) or not self.types[place]:
             return None
-        listed = self.types[place].endswith("List")
+        listed = self.types[place].endswith("List") and isinstance(self.dims[place], list)
         return elements(self.dims[place] if listed else [self.dims[place]])
 
 
@@ -82,12 +82,20 @@ class _Call:
         return None
 
 
+def _name(event: Event) -> str:
+    return event.name.rpartition(":")[2].removeprefix("sparse_").strip("_")
+
+
+def is_call(event: Event) -> bool:
+    return event.name.startswith("gloo:") and bool(collective_of(_name(event)))
+
+
 def add_calls(trace: Trace, host: list[Event], groups: list[Group], workers: list[int]) -> None:
     """Make gloo's calls the trace's calls, and kernels of it, unless NCCL made some.
 
     `workers` are the threads of all groups, idle ones too, if the trace lists them.
     """
-    if not (count := sum(event.name.startswith("gloo:") for event in host)):
+    if not (count := sum(map(is_call, host))):
         return
     if len(trace.calls):
         trace.notes.append(
@@ -120,7 +128,7 @@ def _tabled(
     groups = [first_of.setdefault(str(group.ranks or group.pg_size), group) for group in groups]
     of_worker = _groups_of_workers(calls, groups, workers)
     kinds: dict[CallKind, int] = {}
-    rows, next_start = [], dict[str, float]()
+    rows, next_start, next_launch_us = [], dict[str, float](), math.inf
     for call in reversed(calls):
         first = call.runs[0][0]
         start_us, end_us = first.ts, max(run.ts + run.dur for run, _ in call.runs)
@@ -128,6 +136,9 @@ def _tabled(
         if kind.group and not kind.role:
             # A group takes its calls in order, but a worker may be held up before it says so.
             start_us = next_start[kind.group] = min(start_us, next_start.get(kind.group, math.inf))
+        if kind.role == "send":  # It stays open until it is awaited, long after its data has gone.
+            end_us = max(start_us, min(end_us, next_launch_us))
+        next_launch_us = min(next_launch_us, call.launch_us)
         place = kinds.setdefault(kind, len(kinds))
         rows.append((place, -1, start_us, end_us - start_us, call.launch_us))
     table = np.array(rows[::-1], CALL)
@@ -141,7 +152,7 @@ def _paired(events: list[Event]) -> list[_Call]:
     waiting: dict[tuple[str, int | None], deque[_Call]] = defaultdict(deque)
     in_parts: _Call | None = None  # gloo reduces each tensor of a list by itself.
     for event, inputs in zip(events, arguments(events, _Inputs), strict=True):
-        name = event.name.rpartition(":")[2].removeprefix("sparse_").strip("_")
+        name = _name(event)
         runs_as = role_of(name) or collective_of(name)
         if not runs_as:
             continue
