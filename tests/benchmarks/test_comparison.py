@@ -113,7 +113,7 @@ def test_mistakes(saved):
     for runs, only, cause in [
         ([good], None, "two or more"),
         ([good, good], None, "same path twice"),
-        ([good, saved("alone.out", Printed(ranks=1))], None, "no sound row: one rank"),
+        ([good, saved("alone.out", Printed(ranks=1))], None, "no usable row: one rank"),
         ([good, saved("odd.out", Printed(ranks=3))], None, "no point in common"),
         (None, {"colour": 1}, "'colour' is none of"),
         (None, {"setting": "tree/ll"}, "no setting of 'tree/ll', but default"),

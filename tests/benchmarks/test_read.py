@@ -84,7 +84,9 @@ def test_neither_an_option_nor_a_name_overrules_the_rows(read):
     table, notes = read(RUN.text(), "all_gather", name="broadcast.txt")
     assert set(table["collective"]) == {"all_reduce"}
     assert "not taken as all_gather" in notes[0]
-    with pytest.raises(OverlapseError, match="'allsum' is no collective"):
+    with pytest.raises(
+        OverlapseError, match=r"unknown collective 'allsum'\. Choose from: all_reduce"
+    ):
         read(RUN.text(), "allsum")
 
 

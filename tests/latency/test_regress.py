@@ -272,7 +272,7 @@ ASK = "--collective all_reduce --nodes 2 --gpus-per-node 4 --bytes 1M"
     [
         ("--nodes 1", "Measure all_reduce on 1 node with 4 GPUs per node"),
         ("--collective all_gather", "Measure all_gather on 2 nodes"),
-        ("--collective sum", "is no collective"),
+        ("--collective sum", "unknown collective 'sum'"),
         ("--nodes 0", "nodes must be a whole number"),
         ("--nodes 1 --gpus-per-node 1", "communicates nothing"),
         ("--bytes 0", "whole number of bytes"),
@@ -298,7 +298,7 @@ def test_bad_sizes_are_refused(model, sizes):
     ("change", "message"),
     [
         (lambda stored: stored.update(format=2), "has format 2"),
-        (lambda stored: stored.pop("kind"), "is no latency model"),
+        (lambda stored: stored.pop("kind"), "is not a latency model"),
         (lambda stored: stored["curves"].clear(), "damaged"),
         (lambda stored: stored["curves"][0]["times"].pop(), "unequal length"),
         (lambda stored: stored["curves"][0]["sizes"].reverse(), "do not rise"),

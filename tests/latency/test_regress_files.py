@@ -213,7 +213,7 @@ def test_a_run_folder_that_gives_no_model_is_called_one(run, cause, capsys):
     asked = ["--collective=all_reduce", "--nodes=1", "--gpus-per-node=2", "--bytes=1M"]
     assert main(["predict", str(folder), *asked]) == 2
     message = capsys.readouterr().err
-    assert message.startswith(f"overlapse: {folder} is a run folder, and no latency model")
+    assert message.startswith(f"overlapse: {folder} is a run folder, not a latency model")
     assert cause in message
     assert "overlapse sample" in message
     assert main(["predict", str(folder / "manifest.json"), *asked]) == 2
@@ -229,7 +229,7 @@ def test_a_run_of_the_regressors_notebook_names_its_model(folder, tmp_path):
 
 def test_a_trace_analysis_is_not_fitted_unasked(folder):
     (folder / "trace-analysis.json").write_text("{}")
-    with pytest.raises(OverlapseError, match="is a trace analysis, and no latency model"):
+    with pytest.raises(OverlapseError, match="is a trace analysis, not a latency model"):
         LatencyModel.load(folder)
 
 

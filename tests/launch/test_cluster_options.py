@@ -44,7 +44,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         ("run --on slurm -p blcks 4", "Did you mean 'blocks'?"),
         ("run --on modal -p blcks 4", "Did you mean 'blocks'?"),
         ("run --on modal --gpu L4:2 --ranks 4", "4 ranks do not fit on 2 GPUs"),
-        ("run --on modal --nccl-library nowhere.so", "nowhere.so is no libnccl.so.2"),
+        ("run --on modal --nccl-library nowhere.so", "nowhere.so is not a libnccl.so.2"),
         ("run tuner --on modal -p workload nowhere.json", "nowhere.json"),
         ("run baseline --on modal -p paths a.txt", "baseline would only read files"),
         ("run regressors --on slurm", "regressors would only read files"),

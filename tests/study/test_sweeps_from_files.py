@@ -100,7 +100,7 @@ def test_no_folder_is_made_before_there_is_something_to_keep(tmp_path, monkeypat
 @published
 def test_one_rank_runs_are_never_shown_as_bandwidth(tmp_path):
     path = PUBLISHED / "phase1-baseline/a100-8gpu/results/baseline_auto.out"
-    with pytest.raises(OverlapseError, match="no sound row"):
+    with pytest.raises(OverlapseError, match="no usable row"):
         Baseline(paths=[str(path)], out=tmp_path)
 
 

@@ -91,7 +91,7 @@ def test_workers_can_be_forked_during_a_search():
 )
 def test_the_policy_freezes(mode, why):
     done = attached(["tune", "--out=run"], torchrun(HERE / "nccl_job.py", mode, 60))
-    assert re.search(f"freeze: Only measuring.*{why}", done.stderr)
+    assert re.search(f"freeze: overlapse only measures.*{why}", done.stderr)
     last = TunedJob("run").table("samples").iloc[-1]
     assert (last["stage"], last["policy"]) == ("frozen", "default")
 

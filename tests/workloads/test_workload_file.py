@@ -70,7 +70,7 @@ def test_calls_can_be_given_other_times():
 def test_a_workload_that_cannot_run_is_refused(workload, cause, tmp_path):
     head = {"kind": "overlapse workload", "format": 1}
     (tmp_path / "w.json").write_text(json.dumps(head | dataclasses.asdict(workload)))
-    with pytest.raises(OverlapseError, match=f"w.json is no sound workload: .*{cause}"):
+    with pytest.raises(OverlapseError, match=f"w.json is not a valid workload: .*{cause}"):
         read_workload(tmp_path / "w.json")
     with pytest.raises(OverlapseError, match=cause):
         write_workload(tmp_path / "new.json", workload)
@@ -81,7 +81,7 @@ def test_a_workload_that_cannot_run_is_refused(workload, cause, tmp_path):
     ("old", "new", "cause"),
     [
         ('"format": 1', '"format": 2', "Upgrade overlapse"),
-        ("overlapse workload", "trace", "no workload file"),
+        ("overlapse workload", "trace", "not a workload file"),
         ('"matmuls"', '"matmul"', r"`matmul` - at `\$.programs\[0].ops\[0]`.* matmuls,"),
         ('"ranks"', '"rank"', "unknown field `rank`.* A program has ranks, ops"),
         ('"hardware"', '"machine"', "unknown field `machine`. A workload has hardware"),
@@ -89,7 +89,7 @@ def test_a_workload_that_cannot_run_is_refused(workload, cause, tmp_path):
         ('"matmuls": 1', '"matmuls": 1, "matmuls": 2', "set twice"),
         ("4096", '"4k"', "size_bytes"),
         ('"wait"', '"sleep"', "one of compute, call, wait"),
-        ("\n}", "", "no sound JSON"),
+        ("\n}", "", "not valid JSON"),
     ],
 )
 def test_a_slip_in_editing_is_named(old, new, cause, tmp_path):

@@ -165,7 +165,7 @@ class Comparison(Results):
         sound = table[(table["problem"] == "") & (table["size_bytes"] > 0)]
         causes = "; ".join(flagged.unique()) or "every size is 0"
         if sound.empty:
-            raise OverlapseError("\n".join([f"{name} has no sound row: {causes}", *notes]))
+            raise OverlapseError("\n".join([f"{name} has no usable row: {causes}", *notes]))
         self._notes += notes
         if len(flagged):
             self._notes.append(f"{len(flagged)} rows of {name} are left out: {causes}.")

@@ -168,7 +168,7 @@ def own_folder(plan: Plan, names: Sequence[str]) -> Iterator[Path]:
         except OverlapseError:  # Nothing can be written, as the capture will say.
             folder = out / "job-unwritten" if taken else out
         if folder != out and task.number == 0:
-            say(f"{out} is another job's, so this one writes to {folder}.")
+            say(f"{out} belongs to another job. This one writes to {folder}.")
         yield folder
 
 

@@ -25,7 +25,7 @@ from overlapse.ranks.steps import StepHook, from_the_script
 
 _OWN_PROFILER = (
     "The script runs a profiler of its own, and PyTorch allows one at a time, so overlapse's "
-    "stood aside. Give the script's traces to overlapse trace."
+    "did not record. Give the script's traces to overlapse trace."
 )
 _NO_STEPS = (
     "The script had no steps, so only its beginning is recorded. To choose another part, call "

@@ -34,7 +34,7 @@ class Plugin:
             map(int, re.findall(rb"ncclProfiler_v(\d+)\0", self._content)), default=0
         )
         if not self._content.startswith(b"\x7fELF") or not self.interface:
-            raise OverlapseError(f"{self.path} is no profiler plugin of NCCL. Build it again.")
+            raise OverlapseError(f"{self.path} is not a profiler plugin of NCCL. Build it again.")
 
     @property
     def keeps_only_the_latest(self) -> bool:
@@ -112,7 +112,7 @@ def _find(tool: str, nccl_path: str | os.PathLike[str] | None) -> Path:
     if root:
         root = Path(root).expanduser().absolute()
         if not root.is_dir():
-            raise OverlapseError(f"NCCL_PATH is {root}, which is no folder")
+            raise OverlapseError(f"NCCL_PATH is {root}, which is not a folder")
         for depth in range(_DEEPEST + 1):
             # Up to 2.27.3 the example's file has no name of its own.
             for pattern in (name, f"{tool}/libnccl-profiler.so"):

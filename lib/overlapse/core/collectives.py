@@ -163,7 +163,7 @@ def collective_named(name: str) -> str | None:
 
 def known_collective(name: str) -> str:
     if not (ours := collective_named(name)):
-        raise OverlapseError(f"{name!r} is no collective; choose from {', '.join(COLLECTIVES)}")
+        raise OverlapseError(f"unknown collective {name!r}. Choose from: {', '.join(COLLECTIVES)}")
     return ours
 
 

@@ -118,7 +118,7 @@ def find(
                 try:
                     return _sheet(_within_limits(text), index + height, header, delimiter, counts)
                 except csv.Error as error:
-                    raise OverlapseError(f"this is no valid CSV: {error}") from None
+                    raise OverlapseError(f"this is not valid CSV: {error}") from None
     return None
 
 

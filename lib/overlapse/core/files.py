@@ -153,7 +153,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
         if isinstance(record, dict):
             records.append(record)
         elif line.strip() and number <= len(lines):
-            raise OverlapseError(f"{path}, line {number}: damaged, since it is no JSON object")
+            raise OverlapseError(f"{path}, line {number}: damaged, since it is not a JSON object")
     return records
 
 

@@ -34,7 +34,7 @@ class Machine:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         try:
             if type(fields.get("ranks")) is not int:
-                raise TypeError("ranks is missing or no whole number")
+                raise TypeError("ranks is missing or not a whole number")
             return cls(**fields)
         except TypeError as error:
             raise OverlapseError(f"the manifest's machine is damaged: {error}") from None
@@ -91,7 +91,7 @@ class Machine:
             )
         if not self.mps:
             limits.append(
-                "Without MPS the ranks take turns on the GPU. The times are only time slices: "
+                "Without MPS the ranks take turns on the GPU. The times mostly measure that: "
                 "good for checking that things work, and for nothing else."
             )
         return limits

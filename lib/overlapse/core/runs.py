@@ -153,7 +153,7 @@ class Run:
         for name in () if self.parts() else _OURS:
             if (self.path / name).exists():
                 raise OverlapseError(
-                    f"{self.path} is no run folder, and its {name} would be overwritten. "
+                    f"{self.path} is not a run folder, and its {name} would be overwritten. "
                     "Choose another folder."
                 )
 
@@ -165,7 +165,7 @@ class Run:
             manifest = json.loads(read_unicode(self.manifest_file))
             version, parts = manifest["format"], manifest["parts"]
             if type(version) is not int:
-                raise TypeError(f"its format is {version!r}, and no whole number")
+                raise TypeError(f"its format is {version!r}, and not a whole number")
             if version > FORMAT:
                 raise OverlapseError(
                     f"{self.path} has format {version}: it needs a newer overlapse"
@@ -173,7 +173,7 @@ class Run:
             for entry in parts.values():
                 for field, kind in _ENTRY.items():
                     if not isinstance((_OPTIONAL | entry).get(field), kind):
-                        raise TypeError(f"a part's {field} is missing or no {kind.__name__}")
+                        raise TypeError(f"a part's {field} is missing or not a {kind.__name__}")
                 if "nccl_variables" in entry:  # Version 1 stored them all, and they get copied.
                     entry["nccl_variables"] = nccl_variables(entry["nccl_variables"])
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

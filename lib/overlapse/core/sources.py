@@ -36,7 +36,7 @@ def named(paths: Paths) -> list[Path]:
     """The files and folders meant, each once. Patterns are expanded, as no shell did in Python."""
     if hasattr(paths, "columns"):
         raise OverlapseError(
-            "this takes paths, and no table: save it with to_csv, and name that file"
+            "this takes paths, not a table: save it with to_csv, and name that file"
         )
     found: list[Path] = []
     for name in [paths] if isinstance(paths, str | os.PathLike) else paths:

@@ -69,7 +69,7 @@ def check_gpus(
     if visible and len(visible.split(",")) > len(seen):
         doubts.append(
             f"CUDA_VISIBLE_DEVICES names {len(visible.split(','))} and torch sees {len(seen)}: "
-            "CUDA stops at the first entry that is no GPU."
+            "CUDA stops at the first entry that is not a GPU."
         )
     for gpu in gpus:
         if gpu["uuid"] in {device["uuid"] for device in seen}:

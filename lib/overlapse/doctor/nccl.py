@@ -127,7 +127,9 @@ def _of_name(name: str, known: frozenset[str], library: Library | None) -> Findi
     if not name.startswith("NCCL_"):
         slip = difflib.SequenceMatcher(None, prefix, "NCCL").ratio() >= 0.75
         if slip and prefix[0] in "NC" and prefix != "CCL" and f"NCCL_{rest}" in known:
-            return _warning(f"is read by nothing. Did you mean NCCL_{rest}?")
+            return _warning(
+                f"is not a variable that NCCL or torch reads. Did you mean NCCL_{rest}?"
+            )
         return None
     if rest in _TORCHS:
         return _warning(f"is not read by NCCL. It is torch's old name for TORCH_{name}.")
@@ -140,7 +142,7 @@ def _of_name(name: str, known: frozenset[str], library: Library | None) -> Findi
     guess = f" Did you mean NCCL_{close[0]}?" if close else ""
     if library:
         return _warning(f"is not read by NCCL {library.version}, unless a plugin reads it.{guess}")
-    text = f"is no common name, and there is no NCCL here to check it against.{guess}"
+    text = f"is not a common name, and no NCCL is here to check it against.{guess}"
     return Finding("warning" if guess else "note", "Variables", text)
 
 

@@ -132,7 +132,7 @@ def add(command: Commands) -> None:
         help="replace an earlier model, and tables of the same name",
     )
     fit.add_argument(
-        "--search", action="store_true", help="choose every model anew, whatever {GPU}.csv says"
+        "--search", action="store_true", help="choose every model again, whatever {GPU}.csv says"
     )
     fit.add_argument(
         "--collective", metavar="C", help="the collective, for rows that could be of several"

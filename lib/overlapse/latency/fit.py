@@ -105,7 +105,7 @@ def fitted_once(folder: Path, progress: Progress | None) -> store.Fitted:
     """The model of a folder of tables. It is cached outside the folder, under their digest."""
     if (folder / RESULTS_MARK).exists():
         raise OverlapseError(
-            f"{folder} is a trace analysis, and no latency model. Name what `overlapse fit` wrote."
+            f"{folder} is a trace analysis, not a latency model. Name what `overlapse fit` wrote."
         )
     files = [path for path in files_in(folder) if path.is_file()]
     name = f"{__version__}-{store.FORMAT}-{store.digest(files, folders=True)[:32]}.json"
@@ -117,7 +117,7 @@ def fitted_once(folder: Path, progress: Progress | None) -> store.Fitted:
     except NoResultError as error:
         if (own := folder / "regressors" / "model.json").is_file():
             raise OverlapseError(f"{folder} is a run folder; name its model, {own}") from None
-        what = "is a run folder, and no" if (folder / "manifest.json").is_file() else "holds no"
+        what = "is a run folder, not a" if (folder / "manifest.json").is_file() else "holds no"
         causes = textwrap.indent(str(error), "  ")
         raise OverlapseError(
             f"{folder} {what} latency model. Nor can one be fitted to it:\n{causes}\n"
@@ -167,7 +167,7 @@ def _doubts(curve: Curve, rows: pd.DataFrame, settings: Settings) -> list[str]:
     if error > _DISAGREEMENT * possible + 0.01:
         notes.append(
             f"{curve.key}: its settings give an error of {error:.1%} where {possible:.1%} is "
-            "possible; fit with --search to choose anew"
+            "possible; fit with --search to choose again"
         )
     sizes, times = _columns(rows)
     ratios = pd.Series(times / np.interp(sizes, curve.sizes, curve.times), rows["source"])

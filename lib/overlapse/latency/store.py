@@ -83,7 +83,7 @@ def read(given: Path) -> Fitted:
     if header.kind != _KIND:
         is_table = text.lstrip()[:1] not in ("", "{")
         raise OverlapseError(
-            f"{path} is no latency model; make one with: "
+            f"{path} is not a latency model; make one with: "
             f"overlapse fit {path if is_table else 'TABLES'} --out MODEL"
         )
     if header.format != FORMAT:
@@ -114,7 +114,7 @@ def check_free(out: Path, overwrite: bool) -> None:
     if path.exists() and not overwrite:
         raise _exists(path)
     if path.exists() and _KIND not in read_text(path, _MOST_BYTES)[:100]:
-        raise OverlapseError(f"{path} is no latency model, so it is not replaced")
+        raise OverlapseError(f"{path} is not a latency model, so it is not replaced")
 
 
 def write(out: Path, fitted: Fitted, overwrite: bool) -> None:

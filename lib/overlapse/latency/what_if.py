@@ -199,7 +199,8 @@ class _Placement:
         self._block = _outermost(workload) if grow is None else _span(self._groups[grow])
         if self._old != self._new and (not self._block or self._old % self._block):
             raise OverlapseError(
-                f"group {grow!r} is no dimension of the job's {self._old} ranks, so it cannot grow"
+                f"group {grow!r} is not a dimension of the job's {self._old} ranks, "
+                "so it cannot grow"
             )
         self._known: dict[str, Topology] = {}
 

@@ -88,7 +88,9 @@ def advice(machine: Machine) -> list[str]:
             f"overlapse then finds by itself: {shlex.join(command)}"
         )
     if machine.sharing and not machine.mps:
-        lines.append("Without MPS the ranks take turns on the GPU: the times are only time slices.")
+        lines.append(
+            "Without MPS the ranks take turns on the GPU: the times mostly measure those turns."
+        )
     return lines + (overrides() if machine.backend == "nccl" else [])
 
 
@@ -157,7 +159,7 @@ def library_file(name: str) -> str:
     places = [path, *(path / lib / "libnccl.so.2" for lib in (".", "lib", "nvidia/nccl/lib"))]
     found = next((place for place in places if place.is_file()), None)
     if found is None:
-        raise OverlapseError(f"nccl_library: {path} is no libnccl.so.2 and no folder with one")
+        raise OverlapseError(f"nccl_library: {path} is not a libnccl.so.2 or a folder with one")
     if " " in str(found) or ":" in str(found):
         raise OverlapseError(
             f"nccl_library: LD_PRELOAD cannot name {found}; drop spaces and colons"

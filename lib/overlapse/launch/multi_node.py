@@ -68,7 +68,9 @@ def choose_all(
         holders = {fact(found): found["host"] for found in reversed(by_node.values())}
         if len(holders) > 1:
             sides = "; ".join(f"{host}: {value}" for value, host in reversed(holders.items()))
-            raise OverlapseError(f"the nodes differ in their {what} ({sides}). Ask for like ones.")
+            raise OverlapseError(
+                f"the nodes differ in their {what} ({sides}). Ask for identical nodes."
+            )
     machine = choose(first, backend, 1, library, mps=False)
     if machine.backend == "gloo":
         return dataclasses.replace(machine, nodes=nodes, ranks=ranks or 2 * nodes)

@@ -66,7 +66,7 @@ class _StandIn:
         if has_ended and number in (signal.SIGINT, signal.SIGTERM):
             if self._held.count(number) > 1:
                 raise KeyboardInterrupt
-            say("the job has ended. Send that signal again to give up its report.")
+            say("the job has ended. Send that signal again to skip its report.")
 
     @contextlib.contextmanager
     def _ignoring_as_before(self) -> Iterator[None]:

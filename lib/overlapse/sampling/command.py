@@ -55,7 +55,7 @@ def _summary(files: PartFiles) -> str:
     if not outcome.reached:
         lines[-1] += (
             f", above the {outcome.max_error_pct:g}% asked for. Raise --max-sizes to go on, "
-            "or start anew with more --iterations if the timings are noisy."
+            "or start again with more --iterations if the timings are noisy."
         )
     for *shapes, factor in outcome.switches:
         before, after = (

@@ -89,7 +89,7 @@ def read_config(name: str | os.PathLike[str]) -> SamplingConfig:
         path = SHIPPED / f"{config}.yml"
     elif not path.exists():
         raise OverlapseError(
-            f"{name} is no file, and none of the shipped configs: {', '.join(shipped_configs())}"
+            f"{name} is neither a file nor a shipped config: {', '.join(shipped_configs())}"
         )
     values = read_mapping(path, _UNUSED)
     try:

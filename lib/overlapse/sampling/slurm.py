@@ -42,7 +42,9 @@ def sampling_on_slurm(
     try:
         follow(batches, jobs, "The same command")
     except LaunchError as error:
-        raise LaunchError(f"{error} `overlapse merge` joins what is whole by now.") from None
+        raise LaunchError(
+            f"{error} `overlapse merge` joins the parts that have finished."
+        ) from None
     if options.get("part") is None:
         merge_and_print(folder)
 

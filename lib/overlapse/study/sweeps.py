@@ -160,7 +160,7 @@ def _sound(table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
         notes.append(f"{len(rows)} rows of {source} are left out: {problem}")
     table = table[(problems == "") & (table["size_bytes"] > 0)]
     if table.empty:
-        raise OverlapseError(f"these files hold no sound row: {'; '.join(problems.unique())}")
+        raise OverlapseError(f"these files hold no usable row: {'; '.join(problems.unique())}")
     for name in table.columns.intersection(["ranks", "nodes", "dtype", "gpu", "device_name"]):
         if len(values := table[name].dropna().unique()) > 1:
             how = " (the parameter dtype picks one)" * (name == "dtype")

@@ -133,9 +133,12 @@ class TunedJob(Results):
 
     def _answer(self) -> dict[str, str]:
         answer = self._outcome.answer()
-        if "To use it" in answer:
-            return {"Next, use the policy": answer.pop("To use it")} | answer
-        return {"Next, find what is slow": "overlapse profile -- COMMAND"} | answer
+        use, profile = answer.pop("To use it", ""), answer.pop("Next", "")
+        commands = {
+            "Next, use the policy": use,
+            "Next, find what is slow": profile if use else "overlapse profile -- COMMAND",
+        }
+        return {label: text for label, text in commands.items() if text} | answer
 
     def _reply(self) -> str:
         if not (adopted := self._adopted()):

@@ -62,25 +62,25 @@ def read_workload(path: str | os.PathLike[str]) -> Workload:
     """Read a workload file. One whose replay would hang is refused."""
     file = Path(path).expanduser()
     if file.is_dir():
-        raise OverlapseError(f"{file} is a folder, and no workload file. {_REMEDY}.")
+        raise OverlapseError(f"{file} is a folder, not a workload file. {_REMEDY}.")
     text = read_text(file, 2**26)
     try:
         fields = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
-        cause = f"is no sound JSON ({error})" if _KIND in text else "is no workload file"
+        cause = f"is not valid JSON ({error})" if _KIND in text else "is not a workload file"
         raise OverlapseError(f"{file} {cause}. {_REMEDY}.") from None
     if not isinstance(fields, dict) or fields.pop("kind", None) != _KIND:
-        raise OverlapseError(f"{file} is no workload file. {_REMEDY}.")
+        raise OverlapseError(f"{file} is not a workload file. {_REMEDY}.")
     if (version := fields.pop("format", None)) != FORMAT:
         raise OverlapseError(
             f"{file} has format {version!r}, and this overlapse reads format {FORMAT}. "
-            "Upgrade overlapse, or make the file anew."
+            "Upgrade overlapse, or make the file again."
         )
     try:
         workload = workload_from_json(msgspec.to_builtins(_typed(fields)))
         check(workload)
     except OverlapseError as error:
-        raise OverlapseError(f"{file} is no sound workload: {error}") from None
+        raise OverlapseError(f"{file} is not a valid workload: {error}") from None
     return workload
 
 
@@ -89,7 +89,7 @@ def write_workload(path: str | os.PathLike[str], workload: Workload) -> None:
     try:
         check(workload)
     except OverlapseError as error:
-        raise OverlapseError(f"this is no sound workload: {error}") from None
+        raise OverlapseError(f"this is not a valid workload: {error}") from None
     head = {"kind": _KIND, "format": FORMAT, **vars(workload)}
     parts = {name: json.dumps(value) for name, value in head.items() if name != "programs"}
     parts["notes"] = _listed([json.dumps(note) for note in workload.notes], 2)

@@ -57,7 +57,7 @@ class Resources:
             name = option.partition("=")[0]
             if not re.fullmatch(r"--[a-z][a-z-]+", name):
                 raise OverlapseError(
-                    f"{option!r} is no long option of sbatch. Write it as in --sbatch=--qos=high"
+                    f"{option!r} is not a long option of sbatch. Write it as in --sbatch=--qos=high"
                 )
             if name in _OURS:
                 raise OverlapseError(f"overlapse must control sbatch's {name}: leave it out")

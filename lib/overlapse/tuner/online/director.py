@@ -78,7 +78,7 @@ class Director:
         plan = self._next[0] if self._next else self._frozen()
         plan = replace(plan, policy=self._job.unswitched(plan.policy, self._running))
         if plan.policy.knobs != self._running.knobs and not self._job.level:
-            return Verdict(why="the ranks' models were not between the same two passes")
+            return Verdict(why="the ranks' models had not made the same number of passes")
         plan = replace(plan, passes_per_step=self._job.survey.passes_per_step)
         return Verdict(plan=plan, step=step, due_step=step + plan.steps, why=why, final=bool(why))
 
@@ -123,7 +123,7 @@ class Director:
             yield from self._run(self._settled())
 
     def _start_over(self, why: str) -> None:
-        self._say("note", f"{why} The job is observed anew.")
+        self._say("note", f"{why} overlapse observes the job again.")
         self.incumbent = replace(self.incumbent, knobs=())
 
     def _give_back(self) -> None:

@@ -41,7 +41,7 @@ class SpokenJournal:
         if event not in _UNSPOKEN:
             say(f"step {step}, {event}: {text}")
         elif event == "end" and not self._applied:
-            say(f"the policy's knobs were never set. They wait for 8 observed steps. {text}")
+            say(f"the policy's knobs were never set. That happens after 8 observed steps. {text}")
 
 
 def claim_folder(out: Path, launches: list[str], resume: bool) -> Run:
@@ -55,7 +55,7 @@ def claim_folder(out: Path, launches: list[str], resume: bool) -> Run:
 def _claim(out: Path, launches: frozenset[str], resume: bool) -> JobClaim:
     claim = JobClaim(out, launches, _is_used, resume)
     if claim.folder != out:
-        say(f"{out} is another job's, so this one writes to {claim.folder}.")
+        say(f"{out} belongs to another job. This one writes to {claim.folder}.")
     return claim
 
 

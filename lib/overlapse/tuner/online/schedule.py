@@ -31,7 +31,7 @@ def _job_refusal() -> str:
         return f"the knobs are tested on torch {', '.join(TESTED_TORCH)}, and this is {version}"
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     if counters.get("frames") or counters.get("stats"):
-        return "the job uses torch.compile, whose graphs keep the schedule that they were made with"
+        return "the job uses torch.compile, whose compiled graphs would ignore a change"
     if torch.cuda.is_initialized() and torch.cuda.current_stream() != torch.cuda.default_stream():
         return "the step runs on a side stream, as it does before a CUDA graph is captured"
     return ""

@@ -197,7 +197,7 @@ class Session:
         self.frozen = True
         if self._schedule:
             self._schedule.stop_observing()
-        text = f"Only measuring from here on, since {why}."
+        text = f"overlapse only measures from here on, because {why}."
         policy = replace(self.plan.fallback or self.plan.policy, knobs=self.plan.policy.knobs)
         if self.plan.fallback:
             text += f" The policy on trial stays for up to {self.plan.lease} calls: "

@@ -76,8 +76,8 @@ class Tuner(Director):
                 self._say("note", text)
         if not (offered or start.knobs or self._space_for(job.slots, DEFAULT_POLICY)):
             raise NothingToTune(
-                "no knob of DDP or FSDP2 applies, and NCCL asked the tuner plugin about no "
-                "collective of a step"
+                "there is nothing to tune: no knob of DDP or FSDP2 applies, and a step makes no "
+                "NCCL call that a tuner plugin can change"
             )
         while not self.ledger.step_ms:  # The device has yet to finish the observed steps.
             yield from self._run(Plan(stage="observe", policy=self.incumbent, steps=1))
@@ -190,7 +190,7 @@ class Tuner(Director):
                 continue
             if len(latest) == 3 and not 1 / _SHIFT < median(latest) / median(first) < _SHIFT:
                 change = f"from {median(first):.4g} to {median(latest):.4g} ms"
-                self._say("note", f"The step has gone {change}, so the choice is made anew.")
+                self._say("note", f"The step has gone {change}, so the policy is chosen again.")
                 return
             if every and self._step - checked >= every and self.incumbent != DEFAULT_POLICY:
                 self._open_budget()

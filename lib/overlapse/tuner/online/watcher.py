@@ -14,7 +14,7 @@ from overlapse.ranks.steps import StepHook, from_the_script
 from overlapse.tuner.online.session import Session
 
 _MOST_MERGED = 63  # Optimizer steps without a collective that count towards the next one.
-_GRAPHS = "the job captures CUDA graphs, whose replays keep the choice made at capture"
+_GRAPHS = "the job captures CUDA graphs, which keep the settings that they were captured with"
 
 
 class Watcher:
