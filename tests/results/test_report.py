@@ -60,6 +60,8 @@ def test_a_study_opens_with_the_gain_the_hardware_the_proxy_and_what_to_run(tmp_
     assert len(re.findall(r"<figcaption><b>.+?</b> \w", report)) == report.count("<img") == 6
     files = re.findall(r'href="([^#][^":]*)"', report)
     assert files and all((tmp_path / file).is_file() for file in files)
+    assert "default for the last" not in report
+    assert "<dt><code>speedup_low</code></dt>" in report
     assert "<dt>Channel</dt>" in report and "<dt>Knob</dt>" not in report
 
 

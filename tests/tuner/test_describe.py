@@ -43,6 +43,11 @@ def policy_of(*rows):
             f"Use 8 channels for the last of every 12 {CALLS}.",
             "8 channels for the last all-reduce",
         ),
+        (
+            [ROW.format(4, "last of 12"), FOUR],
+            f"Use 4 channels for all {CALLS}.",
+            "4 channels for every all-reduce",
+        ),
         ([ROW.format(-1, "last of 1")], "", "default"),  # It only marks the step's end.
         (
             ["knob,ddp_bucket_mb,400", "allgather,1024,-1,ring,ll,1,-1,-1"],

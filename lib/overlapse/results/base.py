@@ -155,6 +155,7 @@ class Results:
             findings=self.findings(),
             limits=self._section_limits(),
             lead=self._lead(),
+            meanings=dict(self._meanings),
             answer=self._answer(),
             tables={name: self.table(name) for name in self._tables()},
             figures={name: self.figure(name) for name in self._figures()},

@@ -25,6 +25,7 @@ _WHAT_RAN = {
     "protocol": "How ranks signal that data has arrived: `ll`, `ll128` or `simple`.",
     "channels": "How many parallel parts NCCL splits a call into. Each occupies one SM.",
     "policy": "The settings and knobs under which the steps ran.",
+    "in_words": "The policy, in words.",
     "workload": "The training step that was timed.",
     "status": "`ok`, or why the setting was not timed.",
     "wrong": "How many elements of the result were wrong.",

@@ -4,7 +4,8 @@ import base64
 import json
 import shlex
 import textwrap
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from overlapse.core.files import read_text, write_json, write_whole
 from overlapse.core.machine import Machine
 from overlapse.core.runs import Run
 from overlapse.core.version import __version__
+from overlapse.results.columns import explained
 from overlapse.results.csv_export import csv_text
 from overlapse.results.sentences import as_html
 from overlapse.results.style import caption, png
@@ -52,7 +54,7 @@ _SECTION = "section.json"
 class Section:
     title: str
     question: str
-    findings: list[str]  # The first answers the question.
+    findings: list[str]  # In a run's report, the first is set as the question's answer.
     limits: list[str]
     # For the top of the report, by a key of `_LABELS` or by a label of its own. A label that
     # starts with "Next" is for a command. "best" says what this section calls best, and why.
@@ -60,6 +62,7 @@ class Section:
     tables: dict[str, pd.DataFrame]
     figures: dict[str, Figure]
     lead: str = ""  # The report's opening: the result in plain sentences.
+    meanings: dict[str, str] = field(default_factory=dict)  # Of columns, as in `Results._meanings`.
 
 
 def save_section(run: Run, part: str, section: Section, hardware: str) -> None:
@@ -143,7 +146,7 @@ def summary(run: Run) -> str:
     return f"{textwrap.fill(_lead(_sections(run)), 100)}\n\n{labelled(lines | ahead)}"
 
 
-def _table(file: str, table: pd.DataFrame) -> dict[str, str]:
+def _table(file: str, table: pd.DataFrame, meanings: Mapping[str, str]) -> dict[str, Any]:
     """A table for the page, whose CSV is at `file`. Shortening it drops no collective."""
     shown, shortened = table.head(_LONGEST_TABLE), ""
     extent = f"{len(table):,} row{'s' * (len(table) > 1)}"
@@ -156,7 +159,10 @@ def _table(file: str, table: pd.DataFrame) -> dict[str, str]:
         extent = f"{len(shown):,} of {extent}"
         shortened = f"Shortened to {extent}: {which}."
     about = {"name": Path(file).stem, "file": file, "extent": extent, "shortened": shortened}
-    return about | {"markup": _markup(shown)}
+    shown = shown.dropna(axis="columns", how="all")
+    if "in_words" in shown:  # The CSV keeps the name too, by which other tables know a policy.
+        shown["policy"] = shown.pop("in_words")
+    return about | {"markup": _markup(shown), "columns": explained(shown.columns, meanings)}
 
 
 def _figure(title: str, words: str, image: bytes) -> dict[str, str]:
@@ -164,7 +170,7 @@ def _figure(title: str, words: str, image: bytes) -> dict[str, str]:
 
 
 def _markup(table: pd.DataFrame) -> str:
-    table = table.dropna(axis="columns", how="all").rename_axis(columns=None)
+    table = table.rename_axis(columns=None)
     table = table.astype({name: float for name in table if table[name].dtype == "Int64"})
     if "size_bytes" in table:
         table["size_bytes"] = table["size_bytes"].map(format_size, na_action="ignore")
@@ -192,8 +198,10 @@ def write_report(run: Run) -> Path:
             for name, title in section["figures"].items()
         ]
         files = [f"{part}/{name}.csv" for name in section["tables"] if name != "samples"]
+        meanings = section.get("meanings", {})
         section["tables"] = [
-            _table(file, pd.read_csv(run.path / file).drop(columns="hardware")) for file in files
+            _table(file, pd.read_csv(run.path / file).drop(columns="hardware"), meanings)
+            for file in files
         ]
         machine = Machine.from_json(section["entry"]["machine"])
         section["done"] = _done(section["name"], machine)
@@ -229,7 +237,11 @@ def page(
             _figure(str(figure.get_label()), caption(figure), pngs[key])
             for key, figure in section.figures.items()
         ],
-        "tables": [_table(f"{key}.csv", rows) for key, rows in section.tables.items() if len(rows)],
+        "tables": [
+            _table(f"{key}.csv", rows, section.meanings)
+            for key, rows in section.tables.items()
+            if len(rows)
+        ],
         "entry": {"hardware": hardware, "parameters": details},
     }
     sections = [vars(section) | shown]

@@ -210,8 +210,8 @@ class Baseline(Phase[SweepParameters]):
                 f"{format_size(peak.size_bytes)}."
             )
         reply, *choices = self._choice_findings()
-        findings = [" ".join([*findings[:1], reply]), *findings[1:], *choices]
-        findings += self._bucket_advice()
+        advice, rest = self._bucket_advice(), [*choices[2:], *findings[1:]]
+        findings = [" ".join([*findings[:1], reply]), *choices[:2], *advice, *rest]
         if len(trees := self._tree_over_ring()):
             ahead = [format_size(size) for size in trees.loc[trees["ratio"] < 0.95, "size_bytes"]]
             findings.append(

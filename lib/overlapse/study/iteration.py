@@ -126,7 +126,7 @@ class IterationProxy(Phase[IterationParameters]):
             text += f" In the half of the blocks used for choosing, it is shortest with {chosen}."
         if close := int((times.median() <= _CLOSE * times[shortest].median()).sum()) - 1:
             text += (
-                f" {close} more {'are' if close > 1 else 'is'} within {_CLOSE - 1:.0%} of the "
+                f" Another {close} {'are' if close > 1 else 'is'} within {_CLOSE - 1:.0%} of the "
                 "shortest, so a little noise changes which one comes first."
             )
         return text
@@ -259,6 +259,7 @@ def _bandwidth_and_step_figure(timed: pd.DataFrame, compute_ms: float, hardware:
             look = {"ms": 14, "mfc": "none", "mec": style.INK, "mew": 1.3, "ls": "", "zorder": 4}
             axes.plot(row.busbw_gb_s, row.step_ms, marker=marker, label=label, **look)
         _name_points(axes, table, rings["shortest step"][1].family)
+        axes.margins(x=0.08)
         style.log_axis(axes, "x")
         named = [row.step_ms for _, row in rings.values()]
         _leave_out_slowest(axes, table, [*named, *table.query("setting == 'default'")["step_ms"]])
@@ -273,7 +274,7 @@ def _name_points(axes: Axes, table: pd.DataFrame, family: str) -> None:
         if row["family"] != "default":
             text = row["setting"].rpartition("/")[2].removesuffix(" buckets")
             place = row["busbw_gb_s"], row["step_ms"]
-            offset = (2, 5) if row["family"] == "larger buckets" else (7, -11)
+            offset = (0, 9) if row["family"] == "larger buckets" else (7, -11)
             axes.annotate(text, place, offset, textcoords="offset points", fontsize=8, zorder=5)
 
 

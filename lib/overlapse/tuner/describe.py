@@ -88,6 +88,11 @@ def briefs(names: Sequence[str]) -> list[list[str]]:
     ]
 
 
+def in_words(name: str) -> str:
+    """For a table, whose `policy` is a name."""
+    return "; ".join(brief(policy_named(name), sizes=True))
+
+
 def policy_named(name: str) -> Policy:
     """The policy whose `str` is `name`, as far as that says. It is good only for describing."""
     rules: list[Rule] = []
@@ -139,7 +144,8 @@ def _with_exceptions(policy: Policy) -> Iterator[tuple[Rule, list[Rule]]]:
     placed = [rule for rule in policy.rules if rule.position]
     for rule in plain:
         earlier = policy.rules[: policy.rules.index(rule)]
-        yield rule, [own for own in placed if _band(own) == _band(rule) and own in earlier]
+        within = (own for own in placed if _band(own) == _band(rule) and own in earlier)
+        yield rule, [own for own in within if own.setting != rule.setting]
     for rule in placed:
         if rule.setting != DEFAULT and _band(rule) not in map(_band, plain):
             yield rule, []

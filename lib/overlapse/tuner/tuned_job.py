@@ -17,7 +17,7 @@ from overlapse.plugin.policy_file import read_policy
 from overlapse.plugin.settings import Policy
 from overlapse.results import pairs
 from overlapse.results.base import Results
-from overlapse.tuner.describe import in_a_line, tuned_things
+from overlapse.tuner.describe import in_a_line, in_words, tuned_things
 from overlapse.tuner.figures import job_figure, search_figure
 from overlapse.tuner.online.journal import PART
 from overlapse.tuner.outcome import BLOCK, DECISION, TIMES, VERDICTS, Outcome
@@ -99,7 +99,8 @@ class TunedJob(Results):
 
     def _search(self) -> pd.DataFrame:
         blocks = self._since_search()
-        return pairs.by_policy(blocks[blocks["stage"].isin(_SEARCHING)])
+        table = pairs.by_policy(blocks[blocks["stage"].isin(_SEARCHING)])
+        return table.assign(in_words=table["policy"].map(in_words))
 
     def _winner(self) -> str | None:
         """The policy that the last search sent to be confirmed."""

@@ -15,6 +15,7 @@ from overlapse.results.base import Figures, Tables
 from overlapse.study.evaluation import figures
 from overlapse.study.parameters import EvaluationParameters
 from overlapse.study.phase import Phase
+from overlapse.tuner.describe import in_words
 from overlapse.workloads.shapes import SUITE
 
 _METHODS = ("best bandwidth", "channel cap", "static", "epsilon-greedy", "online", "oracle")
@@ -118,7 +119,8 @@ class Evaluation(Phase[EvaluationParameters]):
                     | {"cost_removed_pct": 100 * pairs.share_saved(gain) / cost}
                     | {"policy": self._chosen(workload)[method]}
                 )
-        return pd.DataFrame(rows)
+        table = pd.DataFrame(rows)
+        return table.assign(in_words=table["policy"].map(in_words))
 
     def _summary(self) -> pd.DataFrame:
         worst = self.table("speedups").groupby("method", sort=False)["speedup"].min()

@@ -14,7 +14,7 @@ from overlapse.results.base import Figures, Tables
 from overlapse.study import replay
 from overlapse.study.parameters import TuningParameters
 from overlapse.study.phase import Phase
-from overlapse.tuner.describe import changes, in_a_line, tuned_things
+from overlapse.tuner.describe import changes, in_a_line, in_words, tuned_things
 from overlapse.tuner.figures import search_figure, speedups_figure
 
 _CANDIDATE = "candidate.conf"
@@ -144,7 +144,8 @@ class Tuning(Phase[TuningParameters]):
         return pd.DataFrame(rows)
 
     def _search(self) -> pd.DataFrame:
-        return pairs.by_policy(self._rows("search").rename(columns={"setting": "policy"}))
+        table = pairs.by_policy(self._rows("search").rename(columns={"setting": "policy"}))
+        return table.assign(in_words=table["policy"].map(in_words))
 
     def _calls(self) -> pd.DataFrame:
         """For each call of a step in the new launch: what was meant, and what NCCL logged."""
