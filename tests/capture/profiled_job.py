@@ -69,7 +69,19 @@ def endless(steps_before=0, steps_after=0):
     sys.exit("the recording has no end")
 
 
+def from_meta(steps_before=0, steps_after=8):
+    """FSDP2's usual start. Its parameters, like all subclasses of Tensor, are swapped in place."""
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    model = torch.nn.Linear(4, 4, device="meta")
+    train(steps_before)
+    model.to_empty(device="cpu")
+    train(steps_after)
+
+
 MODES = {
+    "from-meta": from_meta,
+    "from-meta-in-window": lambda: from_meta(steps_before=4),
+    "from-meta-no-steps": lambda: from_meta(steps_after=0),
     "in-parts": in_parts,
     "idle": idle,
     "endless": endless,

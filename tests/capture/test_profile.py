@@ -86,13 +86,15 @@ def test_an_unchanged_script_is_recorded_for_the_steps_asked(capfd):
 
 def test_scripts_of_every_habit_are_recorded_or_told_why_not(capfd):
     modes = ["no-steps", "short", "cut", "marked", "own-profiler", "forking"]
+    modes += ["from-meta", "from-meta-in-window", "from-meta-no-steps"]
     result = profile([*JOB, *modes], out="run")
     assert result.exit_status == 0
     traces = sorted(Path("run/torch").iterdir(), key=lambda path: path.stat().st_mtime_ns)
-    assert [steps_in(path) for path in traces] == [[], [3, 4], [3, 4, 5], [3, 4, 5]]
-    assert [names_in(path).count("gloo:all_reduce") for path in traces] == [1, 1, 3, 3]
+    assert [steps_in(path) for path in traces] == [[], [3, 4], *[[3, 4, 5]] * 3, [3, 4]]
+    assert [names_in(path).count("gloo:all_reduce") for path in traces] == [1, 1, 3, 3, 3, 1]
     assert "its own saw 8" in capfd.readouterr().out
-    short, cut, own = result.problems()
+    short, cut, own, swapped = result.problems()
+    assert "replaced parameters in place" in swapped
     assert "ended after 2 steps" in short and "after 1 of 3" in cut and "of its own" in own
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import re
 import threading
@@ -35,6 +36,11 @@ _NO_WORK = (
     "A recording held no forward pass and no collective, and is not kept. Call "
     "overlapse.mark_step() where a step of the script ends."
 )
+_SWAPPED = (
+    "The script replaced parameters in place, as `to_empty` does under FSDP2. That fails under "
+    "PyTorch's profiler, so the recording was ended. Use --skip to record later steps, and call "
+    "overlapse.mark_step() in a script that has no optimizer."
+)
 _WORK = re.compile(  # A collective, or a sign of a model's pass.
     r"nccl|gloo:|c10d|autograd::engine|Compiled|GraphLaunch"
     r"|aten::_?(linear|matmul|\w*mm$|einsum|conv\w*\dd|embedding|\w*attention)"
@@ -53,7 +59,7 @@ class Recorder:
         self._limit: GrowthLimit | None = None
         self._ended_at, self._step_seconds = time.monotonic(), 0.0  # Of the last step.
         self._beginning: Path | None = None  # A trace that was cut before any step had ended.
-        self._was_cut = False
+        self._was_cut = self._swapped = False
         self._after: Unprofiled | None = None
         self._hook = StepHook(lambda _: self._stepped())
         self._tuner, marks.watcher = marks.watcher, self  # type: ignore[assignment]
@@ -66,6 +72,15 @@ class Recorder:
             prepare(profile)
 
         autograd_profiler.profile._prepare_trace = prepare_trace  # type: ignore[method-assign,assignment]
+        self._swap_tensors = swap = torch.utils.swap_tensors
+
+        @functools.wraps(swap)
+        def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> None:
+            if self._profile:
+                self._guarded(self._let_go_of_tensors)
+            swap(t1, t2)  # type: ignore[no-untyped-call]
+
+        torch.utils.swap_tensors = swap_tensors
         os.register_at_fork(after_in_child=self._forget)
         # With one step to skip, this recording would end and the next begin inside the same
         # optimizer's annotation, which PyTorch cannot close in a later recording than it opened in.
@@ -83,6 +98,7 @@ class Recorder:
         self._time_after(Unprofiled.save)
         self._hook.remove()
         autograd_profiler.profile._prepare_trace = self._prepare_trace  # type: ignore[method-assign]
+        torch.utils.swap_tensors = self._swap_tensors
         if marks.watcher is self:  # type: ignore[comparison-overlap]
             marks.watcher = self._tuner
         elif self._tuner:
@@ -201,6 +217,8 @@ class Recorder:
         if self._recording and not 0 < self._step == skip:
             if self._save() and self._step and steps:
                 self._tell(f"The script ended after {self._step - skip} of {steps} recorded steps.")
+        elif self._swapped and not self._step:
+            self._tell(_SWAPPED)
         elif self._was_cut and not self._step:
             self._tell(_NO_STEPS) if self._beginning else self._options.tell("empty", _NO_WORK)
         else:
@@ -211,9 +229,19 @@ class Recorder:
             )
         self._done = True
 
-    def _stand_aside(self) -> None:
+    def _let_go_of_tensors(self) -> None:
+        """A recording holds weak references to the tensors that it saw, which forbid a swap."""
+        self._profile.profiler.use_device = None  # As in `_cut`.
+        self._swapped = True
+        if self._step or not self._window.skip:
+            self._stand_aside(_SWAPPED)
+        else:
+            self._stop()  # The steps are still to come.
+        gc.collect()
+
+    def _stand_aside(self, why: str = _OWN_PROFILER) -> None:
         self._done = True
-        self._tell(_OWN_PROFILER)
+        self._tell(why)
         self._save() if self._step > self._window.skip and self._profile else self._stop()
 
     def _forget(self) -> None:
