@@ -49,7 +49,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         ("run baseline --on modal -p paths a.txt", "baseline would only read files"),
         ("run regressors --on slurm", "regressors would only read files"),
         ("sample --nodes 2 p2p", "--nodes needs --on slurm"),
-        ("sample --on slurm nothing", "nothing is no file"),
+        ("sample --on slurm nothing", "nothing is neither a file"),
         ("sample --on slurm --plan --nodes 1 --gpus-per-node 1", "no topology of the plan fits"),
     ],
 )

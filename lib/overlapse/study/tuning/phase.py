@@ -205,8 +205,8 @@ class Tuning(Phase[TuningParameters]):
             answer["use"] = "plugin"
         elif policy.bucket_bytes:
             answer |= {"use": "bucket", "bucket_cap_mb": f"{policy.bucket_bytes / 2**20:g}"}
-        if self._p.workload and self._candidate().rules:
-            file = shlex.quote(str(self._candidate_file))
+        if self._p.workload and (policy.rules or self._second_chance()):
+            file = shlex.quote(str(self._run.policy_file if policy.rules else self._candidate_file))
             answer["Next, test it on the job"] = f"overlapse tune --start {file} -- COMMAND"
         if (bucket_bytes := policy.bucket_bytes) and self._p.size:
             answer["note"] = f"The proxy's default is buckets of {format_size(self._p.size)}."
