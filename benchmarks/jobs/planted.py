@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -25,7 +26,8 @@ OUT, BACKEND, SECONDS, *NAMES = sys.argv[1:]
 RANK, ON_GPU = int(os.environ["RANK"]), BACKEND == "nccl"
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 DTYPE, SEQUENCE = (torch.bfloat16, 512) if ON_GPU else (torch.float32, 64)
-ROUNDS, BLOCK, WINDOW = 3, 4, Window(skip=2, steps=4)
+ROUNDS, BLOCK = (3, 3) if ON_GPU else (5, 4)
+WINDOW = Window(skip=2, steps=4)
 
 
 def channels(count: int):
@@ -48,6 +50,17 @@ class Batches(torch.utils.data.IterableDataset):
         while True:
             spin(self.ms)
             yield torch.randint(256, (self.rows, SEQUENCE))
+
+
+class SlowHandler(logging.Handler):
+    """As one that writes to a server."""
+
+    def __init__(self, ms: float) -> None:
+        super().__init__()
+        self.ms = ms
+
+    def emit(self, record) -> None:
+        spin(self.ms)
 
 
 class Model(nn.Module):
@@ -77,7 +90,13 @@ class Training:
             model = Model(job).to(DTYPE)
         self.model = self.parallel(model)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
-        self.data = iter(torch.utils.data.DataLoader(Batches(job), None, pin_memory=ON_GPU))
+        # A longer queue would fill up while the other arm runs, and hide a slow loader.
+        workers = {"num_workers": job.loader_workers, "prefetch_factor": 1}
+        loading = workers if job.loader_workers else {"pin_memory": ON_GPU}
+        self.data = iter(torch.utils.data.DataLoader(Batches(job), None, **loading))
+        self.pageable = torch.ones(job.upload_mib * 2**18)
+        self.log = logging.Logger("training")
+        self.log.addHandler(SlowHandler(job.log_ms))
         self.garbage = [[n] for n in range(job.collected_objects[RANK])]
 
     def parallel(self, model: Model) -> nn.Module:
@@ -115,6 +134,8 @@ class Training:
 
     def step(self) -> None:
         job, self.steps = self.job, self.steps + 1
+        if job.upload_mib:
+            self.pageable.to(DEVICE)
         if job.parallel != "pipeline":
             self.passes()
         elif RANK:
@@ -128,6 +149,11 @@ class Training:
         self.optimizer.zero_grad()
         if job.read_loss:
             self.loss.item()
+        spin(job.python_ms[RANK])
+        if job.log_ms and not RANK:
+            self.log.info("step %d", self.steps)
+        if job.empty_cache:
+            torch.cuda.empty_cache()
         if self.garbage and self.steps % 2:
             gc.collect()
         if job.save_layers and not RANK and self.steps % 2:
@@ -194,7 +220,7 @@ def measure(case: Case, groups: dict) -> None:
             times[arm].append(training.run(BLOCK))
     options = Options(tools=["torch"], out=str(folder), scratch=str(folder), window=WINDOW)
     recorder = Recorder(options, RANK)  # What `overlapse profile` starts in a rank.
-    arms["planted"].run(WINDOW.skip + WINDOW.steps)
+    arms["planted"].run(WINDOW.skip + WINDOW.steps + 5)  # It times those after its window.
     recorder.close()
     if case.cause == "link":
         write_baseline(folder)

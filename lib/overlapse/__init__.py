@@ -18,9 +18,12 @@ if TYPE_CHECKING:
     from overlapse.capture.result import Profile as Profile
     from overlapse.capture.run import profile as profile
     from overlapse.capture.run import profile_patterns as profile_patterns
+    from overlapse.comparing.step_comparison import StepComparison as StepComparison
+    from overlapse.comparing.step_comparison import compare as compare
     from overlapse.core.errors import LaunchError as LaunchError
     from overlapse.core.errors import OverlapseError as OverlapseError
     from overlapse.core.parameters import check_parameters as check_parameters
+    from overlapse.hangs.analysis import HangAnalysis as HangAnalysis
     from overlapse.latency.model import LatencyModel as LatencyModel
     from overlapse.latency.model import fit_latency as fit_latency
     from overlapse.latency.regressors import Regressors as Regressors
@@ -59,8 +62,10 @@ else:
         "benchmarks.read": ["read_benchmarks"],
         "capture.result": ["Profile"],
         "capture.run": ["profile", "profile_patterns"],
+        "comparing.step_comparison": ["StepComparison", "compare"],
         "core.errors": ["LaunchError", "OverlapseError"],
         "core.parameters": ["check_parameters"],
+        "hangs.analysis": ["HangAnalysis"],
         "latency.model": ["LatencyModel", "fit_latency"],
         "latency.regressors": ["Regressors"],
         "latency.what_if": ["StepPrediction"],

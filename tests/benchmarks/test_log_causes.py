@@ -45,6 +45,12 @@ def saved(tmp_path):
         ("staged-network", "off for mlx5_0 and mlx5_1 on ib-1 and ib-2, so 2 of 2 one-way", []),
         ("tuner-idle", "aside on 2 of 2 ranks, because it is not available for g5.48xlarge", []),
         ("old-links", "Ranks 1 -> 2 and 3 -> 0", ["IPC (2 one-way pairs), SHM (2 one-way pairs)"]),
+        (
+            "watchdog",
+            "Rank 2, on node node-a",
+            ["Ranks 0, 1 and 3 timed out after 600 s", "2.20.5"],
+        ),
+        ("status-report", "Ranks 10 and 11, on node 192.0.2.32", ["up to number 2209"]),
         ("rccl-log", "2.20.5 (RCCL)", ["Transports P2P/IPC (4 one-way pairs)\n"]),
         ("nccl-log", "plugin Libfabric", ["Failed to initialize NET plugin", "20      ring"]),
         (
@@ -55,8 +61,9 @@ def saved(tmp_path):
     ],
 )
 def test_a_log_leads_with_its_cause(capsys, case, first, later):
-    assert main(["read", str(CASES / case)]) == 0
-    printed = capsys.readouterr().out
+    assert main(["read", str(CASES / case / "*.[lt]*")]) == 0
+    printed, complaints = capsys.readouterr()
+    assert not complaints
     assert first in printed.splitlines()[0]
     assert [printed.count(text) for text in later] == [1] * len(later)
 
@@ -91,7 +98,7 @@ def test_a_file_with_no_result_says_why(capsys, case, cause):
         ),
         (
             info("GPU Direct RDMA Disabled for GPU 1a000 / HCA 0 (distance 7 > 4)", STAGED),
-            ["on a1, where the adapter is too far"],
+            ["on a1, where an adapter is too far"],
         ),
         (info(variable("NCCL_NET_GDR_LEVEL", "LOC"), STAGED), ["NCCL_NET_GDR_LEVEL=LOC is set"]),
         (info(f"{STAGED}/GDRDMA") + info(STAGED, host="b2"), ["RDMA is off on b2,"]),
@@ -133,6 +140,13 @@ def test_a_file_with_no_result_says_why(capsys, case, cause):
             info("Using network IB") + "E1 api.py:8] failed (exitcode: -9) local_rank: 2 (pid: 8)",
             ["Local rank 2 ended with SIGKILL"],
         ),
+        (warn("Cuda failure 1 'invalid argument'").replace("net.cc", "nvls.cc"), ["NVSwitch on"]),
+        (info("group.cc:64 -> 1 [Async thread]"), ["failed on a1 (unhandled cuda error), and"]),
+        (
+            "b2: ncclSystemError: No.\nb2: Last error:\nb2: Bootstrap : no socket interface found",
+            ["no network interface on b2"],
+        ),
+        ("[Rank 4] NCCL watchdog thread terminated with exception: CUDA error: x", ["Rank 4 end"]),
         # Nothing is wrong with these.
         (info("NET/IB : No device found.", SOCKETS[0], "comm 0x1 rank 0 nRanks 2 nNodes 1 x"), []),
         (info(f"{STAGED}/GDRDMA", "Channel 00/0 : 0[0] -> 1[0] [send] via NET/IB/0"), []),
@@ -144,6 +158,36 @@ def test_each_kind_of_cause(saved, text, causes):
     findings = read_nccl_log(saved(text)).findings()
     assert len(findings) == len(causes), findings
     assert all(cause in finding for cause, finding in zip(causes, findings, strict=True)), findings
+
+
+@pytest.mark.parametrize(
+    ("counts", "is_sound"),
+    [((1, 2, 3), True), ((1, 2), False), ((1, 3, 2), False), ((1, 2, 4), False)],
+    ids=["alike", "fewer", "reordered", "another size"],
+)
+def test_a_rank_whose_calls_differ_is_named(saved, capsys, counts, is_sound):
+    call = (
+        "AllReduce: opCount 0 sendbuff 0x1 recvbuff 0x1 count {} datatype 7 op 0 root 0 "
+        "comm 0xa [nranks=4] stream (nil)"
+    )
+    text = "".join(
+        info(
+            f"comm 0xa rank {rank} nranks 4 cudaDev 0 busId 1 commId 0x5 - Init COMPLETE",
+            *map(call.format, counts if rank == 2 else (1, 2, 3)),
+            host=f"h{rank}",
+        )
+        for rank in range(4)
+    )
+    assert main(["read", str(saved(text))]) == 0
+    assert capsys.readouterr().out.startswith("NCCL  " if is_sound else "Rank 2, on node h2")
+
+
+def test_a_failure_comes_before_the_time_outs_that_it_caused(saved, capsys):
+    text = warn("NET/IB : Got async event : port error") + (CASES / "watchdog/job.log").read_text()
+    assert main(["read", str(saved(text))]) == 0
+    failure, verdict, *_ = capsys.readouterr().out.split("\n\n")
+    assert failure.startswith("A network adapter on a1 reported a fault")
+    assert verdict.startswith("Rank 2")
 
 
 def test_warnings_are_alike_whatever_their_peer_but_not_whatever_their_code(saved):
@@ -209,3 +253,10 @@ def test_cycles_are_one_run_and_a_spliced_run_is_two(saved):
     assert runs_of(saved("\n".join(cycles))) == [(first.expected * 2, {""})]
     spliced = runs_of(saved("\n".join([*first.lines()[:-2], *second.lines()[-6:]])))
     assert [rows for rows, _ in spliced] == [first.expected, second.expected]
+
+
+def test_mixed_rows_with_no_heading_are_dealt_to_their_runs(saved):
+    rows = ("".join(Printed().pieces(size)) for size in (64, 128, 256, 64, 512, 128, 256, 512))
+    table = read_benchmarks(saved("\n".join(rows)))
+    assert list(table.groupby("run").size()) == [8, 8]
+    assert table["problem"].str.contains("interleaved: 2 runs").all()

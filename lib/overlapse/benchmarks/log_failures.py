@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from overlapse.benchmarks.log_lines import ENDED, FAILED, REPEATED
 from overlapse.core.commands import inert
+from overlapse.core.log_lines import ENDED, FAILED, REPEATED
 
 _MOST_NAMES, _MOST_QUOTES, _MOST_ADDRESSES, _LONGEST_QUOTE = 4, 3, 4096, 400
 _ADDRESS = r"(?:\d{1,3}\.){3}\d{1,3}|[0-9a-f]{0,4}(?::[0-9a-f]{0,4}){2,7}(?:%[\w.]+)?(?![\w.:])"
 # What differs between like warnings. An error's code is matched first, so that it stays.
 _DETAIL = re.compile(
+    r"(?=[-:\da-fsr]|(?<=/nccl-))(?:"  # Only for speed.
     r"((?:error|err|status|failure|retcode|returned|errno|exitcode:)[ =]-?\d+\b)"
     rf"|(?<![\w.])((?:::ffff:)?{_ADDRESS})"
-    r"|((?<=/nccl-)[\w-]+|\b0x[0-9a-f]+|(?<![\w.])-?\d[\da-f.]*\b)"
+    r"|((?<=/nccl-)[\w-]+|\b0x[0-9a-f]+|(?<![\w.])-?\d[\da-f.]*\b))"
 )
 _PEER = re.compile(
     r"(?:peer|[Cc]onnect to|from) (?:\[\d+\] )?([\w.:%-]+?)(?:<\d+>|(?<=\d)(?= with| failed|$))"
@@ -25,7 +26,7 @@ _PEER = re.compile(
 class Cause(NamedTuple):
     """Something that a log shows to be wrong."""
 
-    kind: Literal["failure", "slow"]
+    kind: Literal["failure", "effect", "slow"]  # An effect is a failure whose cause is not logged.
     text: str
     advice: str
     quotes: tuple[str, ...] = ()  # The warnings that show it.
@@ -131,12 +132,17 @@ _MEANINGS = (
         "on the GPU.",
     ),
     _Meaning(
+        r"Failed to find CUDA library",
+        "NCCL could not find the driver's library (libcuda.so){on}.",
+        "Add its folder to LD_LIBRARY_PATH, or start the container with its GPUs.",
+    ),
+    _Meaning(
         r"driver version is insufficient|driver is a stub|no kernel image|named symbol not found",
         "This build of NCCL does not suit the GPU or its driver{on}.",
         "Install a build for a CUDA version that the driver and the GPU support.",
     ),
     _Meaning(
-        r"NVLink SHARP|system not yet initialized",
+        r"NVLink SHARP|\nnvls\.cc|system not yet initialized",
         "NCCL could not use the NVSwitch{on}.",
         "Check nvidia-fabricmanager on that host. NCCL_NVLS_ENABLE=0 avoids NVLink SHARP.",
     ),
@@ -177,7 +183,7 @@ _MEANINGS = (
 # Jobs that run well log these, or else they only repeat the warning before them.
 _NO_FAILURE = re.compile(
     r"libibverbs|NET/OFI .*(?:initializ|provider|supported)|NET plugin|real path|NUMA auto|"
-    r"iommu=pt|non-fatal|async (?:error )?event|retrying|Unable to open device|lib wrapper|"
+    r"^Missing \"|non-fatal|async (?:error )?event|retrying|Unable to open device|lib wrapper|"
     r"\[(?:Proxy )?Service|Socket recv failed|Attempt to use communicator"
 )
 _RERUN = "Run it again with NCCL_DEBUG=INFO, and read the output of every host."
@@ -188,14 +194,17 @@ class Alike:
     """Messages that differ only in numbers and addresses."""
 
     first: str
+    source: str  # The file of NCCL's code that logged it.
+    parts: list[str | None]  # The first one's, with * for those that differ in others.
     hosts: Counter[str] = field(default_factory=Counter)
     peers: Counter[str] = field(default_factory=Counter)
-    varying: set[int] = field(default_factory=set)  # Which of the first one's details.
+
+    def match(self, meaning: _Meaning) -> re.Match[str] | None:
+        return re.search(meaning.pattern, f"{self.first[:1024]}\n{self.source}")
 
     @property
     def text(self) -> str:
-        places = iter(range(len(self.first)))
-        text = _DETAIL.sub(lambda m: "*" if next(places) in self.varying else m[0], self.first)
+        text = "".join(filter(None, self.parts))
         return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 
@@ -203,18 +212,23 @@ class Messages:
     """Messages in the order in which each kind first appeared."""
 
     def __init__(self) -> None:
-        self.kinds: dict[str, Alike] = {}
+        self.kinds: dict[tuple[str | None, ...], Alike] = {}
 
-    def counter(self, host: str, text: str) -> Callable[[], None]:
+    def counter(self, host: str, text: str, source: str) -> Callable[[], None]:
         """What to call each time that this host logs this text."""
-        alike = self.kinds.setdefault(_DETAIL.sub(lambda m: m[1] or "\0", text), Alike(text))
-        pairs = zip(_DETAIL.findall(alike.first), _DETAIL.findall(text), strict=False)
-        alike.varying.update(place for place, (old, new) in enumerate(pairs) if old != new)
+        parts = _DETAIL.split(text)  # The words, then a code, an address or a number, and so on.
+        key = (*parts[::4], *parts[1::4])
+        if (alike := self.kinds.get(key)) is None:
+            alike = self.kinds[key] = Alike(text, source, [*parts])
+        for place, (old, new) in enumerate(zip(alike.parts, parts, strict=True)):
+            if old != new:
+                alike.parts[place] = old and "*"
         peers = _PEER.findall(text)[:1] if len(alike.peers) < _MOST_ADDRESSES else []
 
         def count() -> None:
             alike.hosts[host] += 1
-            alike.peers.update(peers)
+            for peer in peers:
+                alike.peers[peer] += 1
 
         return count
 
@@ -224,11 +238,11 @@ class Failures:
         self._warnings = Messages()
         self._others = {level: Messages() for level in (FAILED, REPEATED, ENDED)}
 
-    def counter(self, level: str, host: str, text: str) -> Callable[[], None] | None:
+    def counter(self, level: str, host: str, text: str, source: str) -> Callable[[], None] | None:
         """What to call each time that this line appears, if it is a warning or an error."""
         if level == "INFO" or not text:
             return None
-        return self._others.get(level, self._warnings).counter(host, text)
+        return self._others.get(level, self._warnings).counter(host, text, source)
 
     def shown(self) -> list[Alike]:
         """The warnings, with those that only an error repeats."""
@@ -240,7 +254,7 @@ class Failures:
         meant: dict[_Meaning, list[Alike]] = {}
         unknown = []
         for alike in self.shown():
-            if meaning := next((m for m in _MEANINGS if re.search(m.pattern, alike.first)), None):
+            if meaning := next((m for m in _MEANINGS if alike.match(m)), None):
                 meant.setdefault(meaning, []).append(alike)
             elif not _NO_FAILURE.search(alike.first):
                 unknown.append(alike)
@@ -254,7 +268,7 @@ class Failures:
         if errors and not causes:
             where = on(dict.fromkeys(host for error in errors for host in error.hosts))
             text = f"NCCL failed{where} ({errors[0].text}), and this output does not say why."
-            return [Cause("failure", text, _RERUN)]
+            return [Cause("effect", text, _RERUN)]
         return causes
 
 
@@ -269,14 +283,15 @@ def _end(alike: Alike) -> Cause:
 def _explained(meaning: _Meaning, alikes: list[Alike], host_of: Mapping[str, str]) -> Cause:
     hosts = sum((alike.hosts for alike in alikes), Counter[str]())
     peers = [peer for peer, _ in sum((a.peers for a in alikes), Counter[str]()).most_common()]
-    found = (re.search(meaning.pattern, alike.first) for alike in alikes)
+    found = (alike.match(meaning) for alike in alikes)
     details = dict.fromkeys(match[1] for match in found if match and match.lastindex)
     text = meaning.text.format(
         on=on(hosts),
         peer=listed([f"{p} ({host_of[p]})" if p in host_of else p for p in peers]) or "a peer",
         detail=listed([*details]),
     )
-    return Cause("failure", text, meaning.advice, tuple(a.text for a in alikes[:_MOST_QUOTES]))
+    quotes = tuple(alike.text for alike in alikes[:_MOST_QUOTES])
+    return Cause("effect" if meaning.follows else "failure", text, meaning.advice, quotes)
 
 
 def listed(names: list[str]) -> str:

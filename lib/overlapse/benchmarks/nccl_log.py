@@ -1,6 +1,5 @@
 """What a job's NCCL_DEBUG output says: what went wrong, the set-up, and the calls."""
 
-import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,18 +8,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from overlapse.benchmarks import console, log_lines
-from overlapse.benchmarks.large_files import text_blocks
 from overlapse.benchmarks.log_calls import Calls, Message, Step
 from overlapse.benchmarks.log_failures import Cause, Failures
 from overlapse.benchmarks.log_links import Setup
-from overlapse.core import sources
+from overlapse.core import console, log_lines, sources
 from overlapse.core.errors import NoResultError, OverlapseError
+from overlapse.core.large_files import text_blocks
 from overlapse.core.sources import Paths
 
-# What differs between the lines of like calls. Of a time, at least the date must start the line.
-_BUFFERS = re.compile(r"opCount [0-9a-f]++ sendbuff [0-9a-fx(nil)]++ recvbuff [0-9a-fx(nil)]++")
-_TIME = re.compile(r"\n\[?[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9:.,]++Z?\]? ")
 _MOST_HELD_BYTES, _STEP_BYTES = 2**26, 800  # For remembered lines, and what each adds to its text.
 
 
@@ -79,6 +74,14 @@ def log_with_notes(paths: Paths) -> tuple[NcclLog, list[str]]:
     return tally.log(), notes
 
 
+def causes_in(benchmark: Path) -> list[Cause]:
+    """What the log lines among a benchmark's own show. A damaged one costs no row."""
+    try:
+        return log_with_notes(benchmark)[0].causes if benchmark.is_file() else []
+    except OverlapseError:
+        return []
+
+
 def _files(paths: list[Path]) -> Iterator[Path]:
     for path in paths:
         yield from _files(sources.inside(path)) if path.is_dir() else [path]
@@ -96,30 +99,26 @@ class _LogFile:
         self._held_bytes = 0
 
     def read(self) -> None:
-        blocks = text_blocks(self._path)
+        blocks = log_lines.whole_errors(text_blocks(self._path))
         start = next(blocks)
-        rest = filter(self._is_of_use, blocks)
-        self._is_of_use(start)
+        rest = (b for b in blocks if log_lines.may_speak(b) or log_lines.may_show_a_hang(b))
         start += next(rest, "")
         if console.is_document(start):
             start = console.plain(start + "".join(rest))
         for block in chain([start], rest):
-            lines = _TIME.sub("\n", _BUFFERS.sub("opCount 0", log_lines.joined(block))).split("\n")
+            lines = log_lines.comparable(log_lines.joined(block))
             self._parse(lines)
             for step in chain.from_iterable(map(self._steps.__getitem__, lines)):
                 step()
-
-    def _is_of_use(self, block: str) -> bool:
-        self._tally.timed_out |= log_lines.may_show_a_hang(block)
-        return log_lines.may_speak(block)
 
     def _parse(self, lines: list[str]) -> None:
         if self._held_bytes > _MOST_HELD_BYTES:
             self._steps, self._by_message, self._held_bytes = {}, {}, 0
         new = [line for line in dict.fromkeys(lines) if line not in self._steps]
         self._held_bytes += sum(map(len, new)) + _STEP_BYTES * len(new)
+        self._tally.timed_out |= log_lines.may_show_a_hang("\n".join(new))
         self._steps |= {line: [] for line in new}
-        texts = {line: console.without_colours(line) for line in filter(log_lines.may_speak, new)}
+        texts = {line: console.without_colours(line) for line in log_lines.speaking(new)}
         self._hosts |= console.hosts(chain.from_iterable(map(str.splitlines, texts.values())))
         for line, text in texts.items():
             self._tally.add_versions(log_lines.VERSION.findall(text))
@@ -134,7 +133,9 @@ class _LogFile:
         for _, line in console.pieces(text):
             for said in log_lines.said(line, self._hosts):
                 process = f"{said.host}:{said.pid}" if said.pid else str(self._path)
-                yield Message(self._path, said.host, process, said.thread, said.level, said.text)
+                yield Message(
+                    self._path, said.host, process, said.thread, said.level, said.text, said.source
+                )
 
 
 class _Tally:
@@ -152,7 +153,9 @@ class _Tally:
         step = self._calls.step_for(message) if message.level == "INFO" else None
         if message.level in log_lines.OF_NCCL and (step is None or " rank " in message.text):
             self._setup.hear(message.host, message.process, message.text)
-        return step or self._failures.counter(message.level, message.host, message.text)
+        return step or self._failures.counter(
+            message.level, message.host, message.text, message.source
+        )
 
     def log(self) -> NcclLog:
         setup, warned = self._setup, self._failures.shown()

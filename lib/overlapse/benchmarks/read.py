@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +16,6 @@ import pandas as pd
 from overlapse.benchmarks import (
     aiconfigurator,
     folders,
-    large_files,
-    log_lines,
     nccl_tests,
     nccl_tests_json,
     own_tables,
@@ -25,8 +23,9 @@ from overlapse.benchmarks import (
     recorded,
     sampling_tables,
 )
+from overlapse.benchmarks.nccl_log import causes_in
 from overlapse.benchmarks.rows import NO_TIME, UNKNOWN, File, Reader, Reading, flaws, problems
-from overlapse.core import sources
+from overlapse.core import large_files, log_lines, sources
 from overlapse.core.collectives import bus_factor, known_collective
 from overlapse.core.dtypes import ELEMENT_BYTES
 from overlapse.core.errors import NoResultError, OverlapseError
@@ -68,6 +67,7 @@ class Found(NamedTuple):
     notes: list[str]
     logs: list[Path]  # NCCL_DEBUG logs with no benchmark in them.
     with_logs: Sequence[Path] = ()  # Benchmarks with NCCL's lines or errors among theirs.
+    left_out: Mapping[Path, str] = {}  # The note on each file that holds no result.
 
 
 def read_benchmarks(paths: Paths, *, collective: str | None = None) -> pd.DataFrame:
@@ -101,7 +101,7 @@ def survey(paths: Paths, collective: str | None = None, first: Sequence[Reader] 
     """`first` are offered each file before the usual readers are."""
     asked = None if collective is None else known_collective(collective)
     readings: dict[Path, Reading] = {}
-    notes, logs = [], []
+    notes, logs, left_out = [], [], {}
     files: dict[str, Path] = {}  # Each once, however it is spelt or linked.
     for file in (file for given in sources.named(paths) for file in folders.files_of(given)):
         files.setdefault(os.path.realpath(file), file)
@@ -110,7 +110,8 @@ def survey(paths: Paths, collective: str | None = None, first: Sequence[Reader] 
             reading = _read(path, asked, [*first, *READERS])
         except NoResultError as error:
             named = str(error).startswith(str(path))
-            notes.append(str(error) if named else f"{path} holds no result: {error}")
+            left_out[path] = str(error) if named else f"{path} holds no result: {error}"
+            notes.append(left_out[path])
             continue
         if reading is None:
             logs.append(path)
@@ -120,7 +121,7 @@ def survey(paths: Paths, collective: str | None = None, first: Sequence[Reader] 
         if reading.rows or reading.table is not None:
             readings[path] = reading
     with_logs = [path for path, reading in readings.items() if reading.has_log]
-    return Found(_table(readings, notes) if readings else None, notes, logs, with_logs)
+    return Found(_table(readings, notes) if readings else None, notes, logs, with_logs, left_out)
 
 
 def _strange_types(reading: Reading) -> list[str]:
@@ -154,8 +155,7 @@ def _read(path: Path, collective: str | None, readers: Sequence[Reader]) -> Read
             if reading := reader(File(path, text, collective)):
                 return reading
     except NoResultError as error:
-        more = "\n`overlapse read --log` shows the rest of its log." * ("NCCL INFO " in text)
-        raise NoResultError(_foreign(text) or f"{error}{more}") from None
+        raise NoResultError(_foreign(text) or f"{error}{_causes_in(path, text)}") from None
     except OverlapseError as error:
         named = str(error).startswith(str(path))
         raise OverlapseError(str(error) if named else f"{path}: {error}") from None
@@ -180,6 +180,14 @@ def _is_only_a_log(path: Path, collective: str | None, readers: Sequence[Reader]
     if not is_log:
         raise NoResultError(_what_it_is(start))
     return True
+
+
+def _causes_in(path: Path, text: str) -> str:
+    """What the log lines of a benchmark with no row add, each on a line of its own."""
+    causes = causes_in(path) if log_lines.is_in_log(text) else []
+    lines = [cause.paragraph(quoted=True) for cause in causes]
+    lines += ["`overlapse read --log` shows the rest of its log."] * ("NCCL INFO " in text)
+    return "".join(f"\n{line}" for line in lines)
 
 
 def _foreign(text: str) -> str | None:

@@ -109,4 +109,5 @@ def _log_findings(log: NcclLog) -> list[str]:
         lines.append(
             f"{kind['collective']} of {kind['size_bytes']:,} bytes ran as {setting}{channels}."
         )
-    return lines + [f"NCCL warned: {text}" for text in list(log.warnings)[:_SHOWN_CHOICES]]
+    warned = [f"NCCL warned: {text}" for text in list(log.warnings)[:_SHOWN_CHOICES]]
+    return [*log.findings(), *lines, *warned]

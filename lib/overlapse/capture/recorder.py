@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import re
 import threading
@@ -18,13 +19,14 @@ from torch.autograd import profiler as autograd_profiler
 from overlapse.capture.growth import GrowthLimit
 from overlapse.capture.options import Options
 from overlapse.capture.pauses import pauses_named
+from overlapse.capture.unprofiled import Unprofiled
 from overlapse.core.errors import tell
 from overlapse.ranks import marks
 from overlapse.ranks.steps import StepHook, from_the_script
 
 _OWN_PROFILER = (
     "The script runs a profiler of its own, and PyTorch allows one at a time, so overlapse's "
-    "stood aside. Give the script's traces to overlapse trace."
+    "did not record. Give the script's traces to overlapse trace."
 )
 _NO_STEPS = (
     "The script had no steps, so only its beginning is recorded. To choose another part, call "
@@ -33,6 +35,11 @@ _NO_STEPS = (
 _NO_WORK = (
     "A recording held no forward pass and no collective, and is not kept. Call "
     "overlapse.mark_step() where a step of the script ends."
+)
+_SWAPPED = (
+    "The script replaced parameters in place, as `to_empty` does under FSDP2. That fails under "
+    "PyTorch's profiler, so the recording was ended. Use --skip to record later steps, and call "
+    "overlapse.mark_step() in a script that has no optimizer."
 )
 _WORK = re.compile(  # A collective, or a sign of a model's pass.
     r"nccl|gloo:|c10d|autograd::engine|Compiled|GraphLaunch"
@@ -52,8 +59,9 @@ class Recorder:
         self._limit: GrowthLimit | None = None
         self._ended_at, self._step_seconds = time.monotonic(), 0.0  # Of the last step.
         self._beginning: Path | None = None  # A trace that was cut before any step had ended.
-        self._was_cut = False
-        self._hook = StepHook(lambda _: self._guarded(self._end_step))
+        self._was_cut = self._swapped = False
+        self._after: Unprofiled | None = None
+        self._hook = StepHook(lambda _: self._stepped())
         self._tuner, marks.watcher = marks.watcher, self  # type: ignore[assignment]
         self._prepare_trace = prepare = autograd_profiler.profile._prepare_trace
 
@@ -64,6 +72,15 @@ class Recorder:
             prepare(profile)
 
         autograd_profiler.profile._prepare_trace = prepare_trace  # type: ignore[method-assign,assignment]
+        self._swap_tensors = swap = torch.utils.swap_tensors
+
+        @functools.wraps(swap)
+        def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> None:
+            if self._profile:
+                self._guarded(self._let_go_of_tensors)
+            swap(t1, t2)  # type: ignore[no-untyped-call]
+
+        torch.utils.swap_tensors = swap_tensors
         os.register_at_fork(after_in_child=self._forget)
         # With one step to skip, this recording would end and the next begin inside the same
         # optimizer's annotation, which PyTorch cannot close in a later recording than it opened in.
@@ -72,21 +89,37 @@ class Recorder:
             self._guarded(self._start)
 
     def marked(self, latency_ms: float | None) -> None:
-        self._guarded(self._end_step)
+        self._stepped()
         if self._tuner:
             self._tuner.marked(latency_ms)
 
     def close(self) -> None:
         self._guarded(self._end_early)
+        self._time_after(Unprofiled.save)
         self._hook.remove()
         autograd_profiler.profile._prepare_trace = self._prepare_trace  # type: ignore[method-assign]
+        torch.utils.swap_tensors = self._swap_tensors
         if marks.watcher is self:  # type: ignore[comparison-overlap]
             marks.watcher = self._tuner
         elif self._tuner:
             self._tuner.close()
 
+    def _stepped(self) -> None:
+        self._time_after(Unprofiled.end_step)
+        self._guarded(self._end_step)
+
+    def _time_after(self, action: Callable[[Unprofiled], None]) -> None:
+        """The analysis can do without these times, so a fault only ends the timing."""
+        try:
+            if self._after and not self._after.done and not _is_capturing():
+                action(self._after)
+        except Exception as error:
+            self._after = None
+            if from_the_script(error):
+                raise
+
     def _end_step(self) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if _is_capturing():
             return
         self._step += 1
         self._step_seconds = time.monotonic() - self._ended_at
@@ -95,7 +128,8 @@ class Recorder:
         if self._step == 1 and skip > 1:
             self._stop()
         if steps and self._step == skip + steps:
-            self._save()
+            if saved := self._save():
+                self._after = Unprofiled(saved)
         elif self._step == skip - 1:
             self._prepare()  # Tracing is slow at first, so it warms up for a step.
         elif self._step == skip:
@@ -123,6 +157,8 @@ class Recorder:
                 torch.cuda.synchronize()  # Earlier kernels would be recorded without their sizes.
             self._profile.start_trace()
             self._recording = True
+            if workers := _gloo_workers():
+                self._profile.add_metadata_json("glooWorkers", str(workers))
             if in_window := self._step == self._window.skip:
                 self._annotate()
             if _on_main_thread():
@@ -181,6 +217,8 @@ class Recorder:
         if self._recording and not 0 < self._step == skip:
             if self._save() and self._step and steps:
                 self._tell(f"The script ended after {self._step - skip} of {steps} recorded steps.")
+        elif self._swapped and not self._step:
+            self._tell(_SWAPPED)
         elif self._was_cut and not self._step:
             self._tell(_NO_STEPS) if self._beginning else self._options.tell("empty", _NO_WORK)
         else:
@@ -191,13 +229,23 @@ class Recorder:
             )
         self._done = True
 
-    def _stand_aside(self) -> None:
+    def _let_go_of_tensors(self) -> None:
+        """A recording holds weak references to the tensors that it saw, which forbid a swap."""
+        self._profile.profiler.use_device = None  # As in `_cut`.
+        self._swapped = True
+        if self._step or not self._window.skip:
+            self._stand_aside(_SWAPPED)
+        else:
+            self._stop()  # The steps are still to come.
+        gc.collect()
+
+    def _stand_aside(self, why: str = _OWN_PROFILER) -> None:
         self._done = True
-        self._tell(_OWN_PROFILER)
+        self._tell(why)
         self._save() if self._step > self._window.skip and self._profile else self._stop()
 
     def _forget(self) -> None:
-        self._done = True
+        self._done, self._after = True, None
 
     def _tell(self, text: str) -> None:
         self._options.tell("problem", text)
@@ -218,6 +266,21 @@ class Recorder:
             self._tell(f"PyTorch's profiler failed: {error}")
         finally:
             self._busy = False
+
+
+def _is_capturing() -> bool:
+    """A CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _gloo_workers() -> list[int]:
+    """gloo's events name no group. With all of its threads known, an event's thread does."""
+    workers = []
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # The thread has ended.
+            if name.read_bytes().startswith(b"pt_gloo_runloop"):
+                workers.append(int(name.parent.name))
+    return workers
 
 
 def _on_main_thread() -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from overlapse.plugin.settings import Policy
+from overlapse.tuner.describe import in_a_line
 from overlapse.tuner.online.ledger import Done, Ledger
 from overlapse.tuner.online.messages import News, Plan, Verdict, opening
 from overlapse.tuner.online.observed import Observed, channels_of
@@ -77,7 +78,7 @@ class Director:
         plan = self._next[0] if self._next else self._frozen()
         plan = replace(plan, policy=self._job.unswitched(plan.policy, self._running))
         if plan.policy.knobs != self._running.knobs and not self._job.level:
-            return Verdict(why="the ranks' models were not between the same two passes")
+            return Verdict(why="the ranks' models had not made the same number of passes")
         plan = replace(plan, passes_per_step=self._job.survey.passes_per_step)
         return Verdict(plan=plan, step=step, due_step=step + plan.steps, why=why, final=bool(why))
 
@@ -122,7 +123,7 @@ class Director:
             yield from self._run(self._settled())
 
     def _start_over(self, why: str) -> None:
-        self._say("note", f"{why} The job is observed anew.")
+        self._say("note", f"{why} overlapse observes the job again.")
         self.incumbent = replace(self.incumbent, knobs=())
 
     def _give_back(self) -> None:
@@ -135,7 +136,8 @@ class Director:
 
     def _describe(self, policy: Policy) -> str:
         taken = self._job.memory_bytes(policy) / 2**30
-        return f"In force: {policy}." + f" That takes up to {taken:.2g} GiB a rank." * bool(taken)
+        memory = f" That takes up to {taken:.2g} GiB a rank." if taken else ""
+        return f"In force: {in_a_line(policy)}.{memory}"
 
     def _settled(self, most_steps: int = 0) -> Plan:
         step_ms = self.ledger.step_ms or _SETTLED_MS

@@ -16,6 +16,7 @@ from overlapse.core.machine import Machine
 from overlapse.core.runs import Run
 from overlapse.plugin.policy_file import read_policy, write_policy
 from overlapse.plugin.settings import Policy
+from overlapse.tuner.describe import in_a_line
 from overlapse.tuner.knobs.variables import Probed
 
 PART = "tune"
@@ -40,7 +41,7 @@ class SpokenJournal:
         if event not in _UNSPOKEN:
             say(f"step {step}, {event}: {text}")
         elif event == "end" and not self._applied:
-            say(f"the policy's knobs were never set. They wait for 8 observed steps. {text}")
+            say(f"the policy's knobs were never set. That happens after 8 observed steps. {text}")
 
 
 def claim_folder(out: Path, launches: list[str], resume: bool) -> Run:
@@ -54,7 +55,7 @@ def claim_folder(out: Path, launches: list[str], resume: bool) -> Run:
 def _claim(out: Path, launches: frozenset[str], resume: bool) -> JobClaim:
     claim = JobClaim(out, launches, _is_used, resume)
     if claim.folder != out:
-        say(f"{out} is another job's, so this one writes to {claim.folder}.")
+        say(f"{out} belongs to another job. This one writes to {claim.folder}.")
     return claim
 
 
@@ -77,7 +78,8 @@ class FileJournal:
         self._policies: dict[str, tuple[Policy, list[str]]] = {}  # Like the entry, yet to be saved.
         self._save()
         verb = "restarted" if self._restarted else "started"
-        self.decision(0, "start", f"The job has {verb}, and its ranks agree on: {self.start}.")
+        text = f"The job has {verb}, and its ranks agree on: {in_a_line(self.start)}."
+        self.decision(0, "start", text)
 
     def describe(self, machine: Machine) -> None:
         self._machine = machine

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 from overlapse.core.stats import Ratio
 from overlapse.plugin.environment import takes_more_channels
 from overlapse.plugin.settings import Policy
+from overlapse.tuner.describe import in_a_line
 from overlapse.tuner.knobs.reduce_once import REHEARSE, ReduceOnce
 from overlapse.tuner.online.director import Director, Journal, NothingToTune, Story
 from overlapse.tuner.online.ledger import Done
@@ -75,8 +76,8 @@ class Tuner(Director):
                 self._say("note", text)
         if not (offered or start.knobs or self._space_for(job.slots, DEFAULT_POLICY)):
             raise NothingToTune(
-                "no knob of DDP or FSDP2 applies, and NCCL asked the tuner plugin about no "
-                "collective of a step"
+                "there is nothing to tune: no knob of DDP or FSDP2 applies, and a step makes no "
+                "NCCL call that a tuner plugin can change"
             )
         while not self.ledger.step_ms:  # The device has yet to finish the observed steps.
             yield from self._run(Plan(stage="observe", policy=self.incumbent, steps=1))
@@ -152,10 +153,12 @@ class Tuner(Director):
         if ratio and ratio.wins:
             before_ms = geometric_mean(self._times[DEFAULT_POLICY])
             figures |= {"default_ms": before_ms, "memory_bytes": self._job.memory_bytes(policy)}
-            self._conclude("adopt", f"On fresh steps this {result}: {policy}.", policy, **figures)
+            text = f"On fresh steps the policy {result}. It is: {in_a_line(policy)}."
+            self._conclude("adopt", text, policy, **figures)
         else:
             event = "revert" if policy == self.incumbent else "keep"
-            text = f"No confirmed win, since on fresh steps this {result}: {policy}."
+            text = f"No confirmed win: on fresh steps the policy {result}."
+            text += f" It was: {in_a_line(policy)}."
             self._conclude(event, text, DEFAULT_POLICY, **figures)
 
     def _rehearse(self) -> Story[None]:
@@ -187,7 +190,7 @@ class Tuner(Director):
                 continue
             if len(latest) == 3 and not 1 / _SHIFT < median(latest) / median(first) < _SHIFT:
                 change = f"from {median(first):.4g} to {median(latest):.4g} ms"
-                self._say("note", f"The step has gone {change}, so the choice is made anew.")
+                self._say("note", f"The step has gone {change}, so the policy is chosen again.")
                 return
             if every and self._step - checked >= every and self.incumbent != DEFAULT_POLICY:
                 self._open_budget()
