@@ -43,7 +43,7 @@ class Gauge:
         limit = total * torch.cuda.get_per_process_memory_fraction(self._device)
         margin = _MARGIN * total / self._sharers
         outside = free / self._sharers - margin
-        self._usable = min(reserved["current"] + outside, limit - _MARGIN * limit)
+        self._usable = int(min(reserved["current"] + outside, limit - _MARGIN * limit))
         return Headroom(int(self._usable - _FRAGMENTATION * self._own_peak), int(outside))
 
     def room_to_grow(self, policy_bytes: int) -> float:

@@ -48,7 +48,7 @@ class Survey:
                 room, switch_room = room - offer.cost(value), switch_room - offer.switch_bytes
         return kept
 
-    def without_memory(self, knobs: Values) -> dict[str, int]:
+    def without_memory(self, knobs: Values | Mapping[str, int]) -> dict[str, int]:
         """As much of these knobs as takes no lasting memory."""
         return self.fitted(dict(knobs), room=0, switch_room=2**62)
 
