@@ -84,6 +84,30 @@ def test_an_unchanged_script_is_recorded_for_the_steps_asked(capfd):
         assert sum(name.startswith("Optimizer.step") for name in names_in(path)) == 3
 
 
+@pytest.mark.slow
+def test_the_habits_of_a_real_job_are_seen_on_the_cpu():
+    """How much each costs depends on the machine's load, so this counts them."""
+    result = profile(
+        torchrun(Path(__file__).with_name("wasteful_job.py")),
+        out="run",
+        skip=2,
+        steps=2,
+        report=False,
+    )
+    assert result.exit_status == 0 and "Without the profiler it took" in result.findings()[0]
+    steps = pd.read_csv("run/steps.csv")
+    assert steps[["rank", "step"]].to_numpy().tolist() == [[0, 2], [0, 3], [1, 2], [1, 3]]
+    parts = steps[["compute_us", "transfer_us", "wait_us", "idle_us"]]
+    assert list(parts.sum(axis=1)) == pytest.approx(list(steps["step_us"]), abs=0.01)
+    assert (steps["compute_us"] > 0).all() and (steps.query("rank == 1")["idle_us"] > 0).all()
+    late = result.analysis._causes._losses[1]
+    counts = {cause: each[-1] for cause, each in late.counts.items()}
+    assert counts["garbage collection"] >= 1 and min(late.lost["input"]) > 19_000
+    expected = {"input": 2, "checkpoint": 1, "logging": 1, "unused parameters": 2}
+    expected |= {"repeated reductions": 18, "small buckets": 19, "repeated gathers": 1}
+    assert {cause: counts[cause] for cause in expected} == expected
+
+
 def test_scripts_of_every_habit_are_recorded_or_told_why_not(capfd):
     modes = ["no-steps", "short", "cut", "marked", "own-profiler", "forking"]
     modes += ["from-meta", "from-meta-in-window", "from-meta-no-steps"]

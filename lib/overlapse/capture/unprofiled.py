@@ -38,4 +38,5 @@ class Unprofiled:
         else:
             times_us = [1e6 * (end - start) for start, end in steps]
         if len(times_us) >= 3:
+            self._path.parent.mkdir(exist_ok=True)
             write_whole(self._path, json.dumps({"step_us": times_us}))

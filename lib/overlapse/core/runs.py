@@ -225,4 +225,4 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def unprofiled_beside(trace: Path) -> Path:
     """Where `profile` keeps the times of the steps after a recording. Hidden, as it is no trace."""
-    return trace.with_name(f".{trace.name}.unprofiled")
+    return trace.absolute().parent.parent / ".unprofiled" / trace.name.removesuffix(".gz")

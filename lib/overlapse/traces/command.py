@@ -48,9 +48,8 @@ def _analyse(arguments: argparse.Namespace) -> int:
     if sys.stderr.isatty():
         PROGRESS.addHandler(logging.StreamHandler())
         PROGRESS.setLevel(logging.INFO)
-    analysis = TraceAnalysis(
-        arguments.paths, baseline=arguments.baseline, all_ranks=arguments.all_ranks
-    )
+    paths = arguments.paths if len(arguments.paths) > 1 else arguments.paths[0]
+    analysis = TraceAnalysis(paths, baseline=arguments.baseline, all_ranks=arguments.all_ranks)
     saved = analysis.save(
         arguments.out,
         report=arguments.report,

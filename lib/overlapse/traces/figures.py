@@ -63,7 +63,7 @@ def steps(table: pd.DataFrame, hardware: str) -> Figure:
     caption = (
         "Transfer is communication with no compute beside it. Waiting is time in a collective "
         "before its last rank arrives, so a straggler is the rank with the least of it. Idle is "
-        "the rest, when the host has given the device no work."
+        "the rest, in which the device runs nothing."
     )
     parts = {name: (ranks[part] / 1000, _PART_COLOURS[part]) for part, name in PARTS.items()}
     with style.canvas(title, hardware, _size(len(ranks)), caption=caption) as (figure, axes):
