@@ -15,6 +15,7 @@ from overlapse.core.runs import RESULTS_MARK, fresh_path, is_example
 from overlapse.core.sources import Paths
 from overlapse.results import base
 from overlapse.results.base import Results
+from overlapse.results.columns import explained
 from overlapse.results.csv_export import csv_pieces
 from overlapse.results.sentences import Sentences
 from overlapse.traces import findings
@@ -24,7 +25,7 @@ from overlapse.traces.folder import FIGURES, GROUPS, REPORT, TABLES, TIMELINE, W
 from overlapse.traces.job import jobs
 from overlapse.traces.overlap import SLOWDOWN_COLUMNS
 from overlapse.traces.read import read_traces
-from overlapse.traces.steps import Steps
+from overlapse.traces.steps import STEP_COLUMNS, Steps
 from overlapse.traces.tables import Tables, long_groups, shortened
 from overlapse.traces.timeline import has_timeline, timeline
 
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from overlapse.workloads.workload import Workload
 
 EXAMPLE = Path(__file__).parents[1] / "data" / "trace"
+_MEANINGS = {"steps": STEP_COLUMNS, "causes": COLUMNS}
 _MOST_NOTES = 12  # At the top of the report. The folder's manifest has them all.
 
 
@@ -73,6 +75,9 @@ class TraceAnalysis(Results):
     def hardware(self) -> str:
         return self._main.job.hardware + " sharing one GPU" * self._shared_gpu
 
+    def columns(self, name: str) -> dict[str, str]:
+        return explained(self.table(name).columns, _MEANINGS.get(name, self._meanings))
+
     def _tables(self) -> base.Tables:
         return {name: partial(self._table, name) for name in TABLES}
 
@@ -80,7 +85,7 @@ class TraceAnalysis(Results):
         if name == "steps":
             return self._steps.table
         if name == "causes":
-            return self._causes.table if self._causes else pd.DataFrame(columns=COLUMNS)
+            return self._causes.table if self._causes else pd.DataFrame(columns=list(COLUMNS))
         if name in ("slowdown", "baseline"):
             return self._slowdown if name == "slowdown" else self._against_idle
         parts: list[pd.DataFrame] = [getattr(tables, name) for tables in self._jobs]
@@ -268,12 +273,14 @@ class TraceAnalysis(Results):
         from overlapse.results.report import Section, page
         from overlapse.results.style import png
 
+        answers = dict(self._answers)
         section = Section(
             title="Trace analysis",
-            question="Where does this job's time go, and why?",
+            question="What does the communication cost?",
             findings=self._details,
             limits=self._method_limits(),
-            answer={"Traces": self.hardware, **self._answers},
+            lead=answers.pop("Step", ""),
+            answer={**answers, "Traces": self.hardware},
             tables={name: self.table(name) for name in TABLES if name != "calls"},
             figures={name: chosen.get(name) or self.figure(name) for name in self.figure_names},
         )

@@ -22,8 +22,16 @@ from overlapse.traces.readers.kineto_host import PAUSES
 from overlapse.traces.remedies import CAUSES, ON_CPU, ON_GPU
 from overlapse.traces.steps import Steps
 
-COLUMNS = ["cause", "ranks", "saving_us", "saving_pct", "evidence", "remedy"]
+COLUMNS = {
+    "cause": "What slows the step.",
+    "ranks": "The ranks that it is on, such as 0-3. Empty if it is on all.",
+    "saving_us": "The most that removing it would shorten a step by.",
+    "saving_pct": "That saving as a share of the traced step.",
+    "evidence": "What the traces show of it.",
+    "remedy": "What to do about it.",
+}
 WORTH_TUNING = 0.05  # Of the step.
+_SLOWER = CAUSES["slower kernels"].least  # It must show as measured, not only by an estimate.
 _OTHER_KERNELS = 0.25  # Of a rank's extra compute, in kernels that others lack: it has more work.
 _PATTERNS = ("repeated reductions", "repeated gathers", "small buckets")
 _TRANSFERS = ("link", "exposed gather", "communication", "untraced ranks")
@@ -112,8 +120,8 @@ class Causes:
         return lost | self._extra_compute()
 
     def _extra_compute(self) -> dict[str, Times]:
-        compute_us = (self._steps["compute_us"] - self._steps["copy_us"]).to_numpy()
-        compute_us = compute_us - self._joined("slowed_us")
+        measured_us = (self._steps["compute_us"] - self._steps["copy_us"]).to_numpy()
+        compute_us = measured_us - self._joined("slowed_us")
         more, slower = np.zeros((2, len(compute_us)))
         for rows in pd.Series(compute_us).groupby(self._step).indices.values():
             middle = rows[np.argsort(compute_us[rows])[(len(rows) - 1) // 2]]
@@ -127,7 +135,7 @@ class Causes:
                 if other.total() >= _OTHER_KERNELS * extra_us:
                     more[row] = extra_us
                     self._other_kernels += other
-                else:
+                elif measured_us[row] - measured_us[middle] > _SLOWER * self.step_us:
                     slower[row] = extra_us
         # A rank that is slower in one step, and another in the next, is noise.
         always = pd.Series(slower).groupby(self._place).quantile(0.25, "lower")
@@ -150,7 +158,7 @@ class Causes:
                     texts = (text.format_map(words) for text in (cause.evidence, cause.remedy))
                     share = 100 * saving_us / self.step_us
                     rows.append((name, ranks, round(saving_us, 3), share, *texts))
-        table = pd.DataFrame(rows, columns=COLUMNS)
+        table = pd.DataFrame(rows, columns=list(COLUMNS))
         return table.sort_values("saving_us", ascending=False, ignore_index=True)
 
     def _evidence(self, name: str, lost: Times) -> tuple[str, dict[str, Any]]:

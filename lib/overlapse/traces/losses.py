@@ -66,30 +66,32 @@ class Losses:
         start, end = spans(work)
         queued = np.clip(work["launch_us"] + _LAUNCH_US, line.start[0], np.inf)
         empty = Union(line.start, line.end) - Union(np.minimum(queued, start), end)
+        paused = Union(*spans(line.during(*PAUSES)))
         if line.trace.on_cpu:  # There the script waits for gloo in no span of its own.
-            return empty - (exposed - Union(*spans(self.line.during(*PAUSES))))
+            return empty - (exposed - paused)
+        gaps = empty - paused
         # A host that goes on just after a call has ended was waiting for it, in whatever way.
-        in_call = exposed.within(empty.start, empty.end) > _MOSTLY * (empty.end - empty.start)
-        follows = in_call & ~exposed.holds(empty.end)
-        blocked = Union(empty.start[follows], empty.end[follows]) | Union(
-            *spans(line.during("sync"))
-        )
+        in_call = exposed.within(gaps.start, gaps.end) > _MOSTLY * (gaps.end - gaps.start)
+        follows = in_call & ~exposed.holds(gaps.end)
+        blocked = Union(gaps.start[follows], gaps.end[follows]) | Union(*spans(line.during("sync")))
         return empty - self._waiting - (exposed & blocked)
 
     def _slowed_by_waiting(self) -> Times:
         """A call holds its SMs while it waits, so a straggler also slows the others' kernels."""
-        line = self.line
+        line, waiting = self.line, self.line.waiting()
+        if line.trace.on_cpu or not waiting.total:
+            return np.zeros(len(line.numbers))
         kernels = line.kernels[line.does("compute")]
         kind, time_us, size = kernels["kind"], kernels["time_us"], len(line.trace.kernel_kinds)
-        waiting_us = line.waiting().within(*spans(kernels))
+        waiting_us = waiting.within(*spans(kernels))
         alone = line.running("comm").within(*spans(kernels)) < 1e-3
         runs = np.bincount(kind[alone], minlength=size)[kind]
         alone_us = np.bincount(kind[alone], time_us[alone], size)[kind] / runs.clip(min=1)
         known = (runs >= FEWEST_RUNS) & (waiting_us > BESIDE_SHARE * time_us)
-        if line.trace.on_cpu or not known.any():
+        if not known.any():
             return np.zeros(len(line.numbers))
         lost = max(0.0, 1 - alone_us[known].sum() / time_us[known].sum())
-        return lost * line.each_step(line.waiting() & line.running("compute"))
+        return lost * line.each_step(waiting & line.running("compute"))
 
     def _claim_spans(self, host: NDArray[np.void]) -> Times:
         """The device's time without work during these, and in the kernels that they launched."""

@@ -1,6 +1,7 @@
 """Communication against compute on each GPU, as arithmetic on intervals."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +22,18 @@ SLOWDOWN_COLUMNS = [
 class Union:
     """The times at which at least one of some intervals is open."""
 
-    def __init__(self, start: Times, end: Times) -> None:
-        order = np.argsort(start, kind="stable")
-        start, reach = start[order], np.maximum.accumulate(end[order])
-        opens = start > np.append(-np.inf, reach[:-1])[: len(start)]
-        self.start, self.end = start[opens], reach[np.roll(opens, -1)]
-        self._before = np.append(0, np.cumsum(self.end - self.start))
+    def __init__(self, start: Times, end: Times, apart: bool = False) -> None:
+        """`apart` vouches that they are in order already, and do not overlap."""
+        self.start, self.end = start, end
+        if not apart and len(start) > 1:
+            order = np.argsort(start, kind="stable")
+            start, reach = start[order], np.maximum.accumulate(end[order])
+            opens = np.flatnonzero(start[1:] > reach[:-1])
+            self.start, self.end = start[np.append(0, opens + 1)], reach[np.append(opens, -1)]
+
+    @cached_property
+    def _before(self) -> Times:
+        return np.append(0, np.cumsum(self.end - self.start))
 
     @property
     def total(self) -> float:
@@ -44,9 +51,12 @@ class Union:
         return Union(np.append(self.start, other.start), np.append(self.end, other.end))
 
     def __and__(self, other: "Union") -> "Union":
-        return self._cut_to(other.start, other.end)
+        few, many = sorted((self, other), key=lambda union: len(union.start))
+        return few._cut_to(many.start, many.end)
 
     def __sub__(self, other: "Union") -> "Union":
+        if not len(other.start):
+            return self
         return self._cut_to(np.append(-np.inf, other.end), np.append(other.start, np.inf))
 
     def _cut_to(self, start: Times, end: Times) -> "Union":
@@ -56,7 +66,9 @@ class Union:
         ours = np.repeat(np.arange(len(counts)), counts)
         theirs = np.arange(len(ours)) + (first - np.cumsum(counts) + counts)[ours]
         return Union(
-            np.maximum(self.start[ours], start[theirs]), np.minimum(self.end[ours], end[theirs])
+            np.maximum(self.start[ours], start[theirs]),
+            np.minimum(self.end[ours], end[theirs]),
+            apart=True,
         )
 
     def _until(self, times: Times) -> Times:

@@ -20,6 +20,17 @@ PARTS = {
     "wait_us": "Waiting for another rank",
     "idle_us": "Idle",
 }
+STEP_COLUMNS = {
+    "step": "The number of the ProfilerStep. Empty for a whole recording that marks none.",
+    "step_us": "From the end of the step before until all of this one's work has run.",
+    "compute_us": "The part in which a compute kernel runs, or a copy runs alone.",
+    "transfer_us": "The part in which a collective moves data, with no compute beside it.",
+    "wait_us": "The part in which a collective waits for another rank, with no compute beside it.",
+    "idle_us": "The part in which nothing runs.",
+    "copy_us": "How much of compute_us is copies and fills of memory.",
+    "start_us": "When the step began, on the clock of the timeline.",
+    "process": "The rank's name, or its file if it has no number.",
+}
 _TIMES = ("step_us", *PARTS, "copy_us", "start_us")
 
 
@@ -44,6 +55,7 @@ class RankSteps:
         self.places = calls[(start[0] - 1 <= began) & (began <= start[-1] + 1)]
         self.calls = tables.job.calls[self.places]
         self.wait_us = np.nan_to_num(tables.wait_of_call[self.places])
+        self._running: dict[str, Union] = {}
         self._find_steps(end)
 
     def _find_steps(self, ends: Times) -> None:
@@ -81,7 +93,9 @@ class RankSteps:
         return host
 
     def running(self, work: str) -> Union:
-        return Union(*spans(self.kernels[self.does(work)]))
+        if work not in self._running:
+            self._running[work] = Union(*spans(self.kernels[self.does(work)]))
+        return self._running[work]
 
     def each_step(self, times: Union) -> Times:
         return times.within(self.start, self.end)

@@ -25,6 +25,9 @@ _EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
 _HOST_NAMES = ("nccl:", "record_param_comms", *kineto_gloo.NAMES, "ProfilerStep#")
 _NCCL = re.compile(rb'"backend"\s*:\s*"nccl"')
 _BLOCKING_COPY_US = 100  # A copy to pageable memory waits for the GPU within its launch.
+_MOST_NAMES = 2**16  # Python's functions can have an address in their name.
+_RUNTIME = Category.RUNTIME, Category.DRIVER
+_ON_HOST = Category.OPERATOR, Category.ANNOTATION, *_RUNTIME, Category.PYTHON
 _Id = Annotated[int, msgspec.Meta(ge=-1, le=2**63 - 1)]
 
 
@@ -174,6 +177,8 @@ class _Kept:
         self.untimed = 0
         self.waits = array("d")
         self._runtime = _Runtime()
+        self._launching: set[str] = set()
+        self._of_no_interest: set[str] = set()
         self._known: dict[tuple[Any, ...], int] = {}
         self._comm: set[int] = set()
         self._kernels = array("q"), array("q"), array("d"), array("d")  # Link, kind, start, time.
@@ -181,42 +186,55 @@ class _Kept:
 
     def add(self, events: list[Event]) -> None:
         """This loop sees every event of a trace."""
-        kernels, launches, host, spans = [], [], [], []
-        flow, operator, annotation = Category.FLOW, Category.OPERATOR, Category.ANNOTATION
-        runtime, driver, python = Category.RUNTIME, Category.DRIVER, Category.PYTHON
-        on_gpu = Category.KERNEL, Category.COPY, Category.FILL
-        doings, waits = self._runtime, self.waits
-        functions, annotations = self.host.functions, self.host.annotations
+        kernels, launches, others = [], [], []
+        flow, kernel, passed_over = Category.FLOW, Category.KERNEL, self._of_no_interest
+        runtime, driver, launching = Category.RUNTIME, Category.DRIVER, self._launching
         for event in events:
             if (category := event.cat) is flow:
                 continue
-            if category is operator or category is annotation:
-                if event.name.startswith(_HOST_NAMES):
-                    host.append(event)
-                if (functions if category is operator else annotations)[event.name]:
-                    spans.append(event)
-            elif category is runtime or category is driver:
-                if does := doings[event.name]:
-                    launches.append(event) if does == "launch" else waits.append(event.ts)
-                if does != "launch" and functions[event.name]:
-                    spans.append(event)
-            elif category in on_gpu:
-                if 0 <= event.dur < 1e15 and -1e17 < event.ts < 1e17:
-                    kernels.append(event)
-                else:
-                    self.untimed += 1
-            elif category is python and functions[event.name]:
-                spans.append(event)
-        self._add_host(host)
+            if category is kernel:
+                kernels.append(event)
+            elif event.name in passed_over:
+                continue
+            elif (category is runtime or category is driver) and event.name in launching:
+                launches.append(event)
+            else:
+                others.append(event)
+        self._add_others(others, kernels, launches)
         self._add_kernels(kernels)
-        copies = [e for e in launches if e.dur > _BLOCKING_COPY_US and "Memcpy" in e.name]
-        self.host.add(spans, copies)
+        self.host.add_copies(
+            [e for e in launches if e.dur > _BLOCKING_COPY_US and "Memcpy" in e.name]
+        )
         if self.host.operators and not self.kinds:
             self.host.add_operators(events)
         links, threads, starts = self._launches
         links.fromlist([link.correlation for link in arguments(launches, _Link)])
         threads.fromlist([self.threads[event.tid] for event in launches])
         starts.fromlist([event.ts for event in launches])
+
+    def _add_others(self, events: list[Event], kernels: list[Event], launches: list[Event]) -> None:
+        """The rarer events, and the first of each name."""
+        spans, calls = [], []
+        for event in events:
+            category, name = event.cat, event.name
+            if category is Category.COPY or category is Category.FILL:
+                kernels.append(event)
+            elif category in _ON_HOST:
+                does = self._runtime[name] if category in _RUNTIME else ""
+                if does == "launch":
+                    self._launching.add(name)
+                    launches.append(event)
+                    continue
+                if does:
+                    self.waits.append(event.ts)
+                if of_call := name.startswith(_HOST_NAMES) and category is not Category.PYTHON:
+                    calls.append(event)
+                if place := self.host.place_of(event):
+                    spans.append((place, event))
+                elif not (does or of_call) and len(self._of_no_interest) < _MOST_NAMES:
+                    self._of_no_interest.add(name)
+        self._add_host(calls)
+        self.host.add(spans)
 
     def _add_host(self, events: list[Event]) -> None:
         for event in events:
@@ -230,7 +248,9 @@ class _Kept:
                 self.main_thread = self.threads[event.tid]
 
     def _add_kernels(self, events: list[Event]) -> None:
-        links, kinds, starts, times = self._kernels
+        timed = [event for event in events if 0 <= event.dur < 1e15 and -1e17 < event.ts < 1e17]
+        self.untimed += len(events) - len(timed)
+        events, (links, kinds, starts, times) = timed, self._kernels
         launches, known, comm = arguments(events, _Launch), self._known, self._comm
         for event, launch in zip(events, launches, strict=True):
             key = (event.name, launch.grid, launch.block, event.pid, event.tid)

@@ -41,33 +41,11 @@ _LABELS = {
 PAUSES = tuple(_LABELS)
 _NO_LABEL = ("ProfilerStep#", "nccl:", "gloo:")
 _COMPUTE = re.compile(r"(?!autograd|torch::|profiler|_?c10d|FSDP)\w+::|Compiled|Torch-Compiled")
-_MOST_NAMES = 2**16  # Python's functions can have an address in their name.
+_KNOWN = re.compile("|".join(f"({pattern})" for pattern in _DOINGS.values()))
 
 
 class _Shapes(msgspec.Struct, gc=False):
     dims: list[Any] = msgspec.field(default=[], name="Input Dims")
-
-
-class _Places(dict[str, int]):
-    """A name's place among the kinds, which is 0 for those of no interest."""
-
-    def __init__(self, kinds: list[HostKind], labels: bool) -> None:
-        self._kinds, self._labels = kinds, labels
-        self._known = re.compile("|".join(f"({pattern})" for pattern in _DOINGS.values()))
-
-    def __missing__(self, name: str) -> int:
-        doing = ""
-        if found := self._known.match(name[-300:]):
-            doing = list(_DOINGS)[(found.lastindex or 1) - 1]
-        elif self._labels and not name.startswith(_NO_LABEL):
-            fitting = (doing for doing, words in _LABELS.items() if re.search(words, name.lower()))
-            doing = next(fitting, "label")
-        if len(self) > _MOST_NAMES:
-            self.clear()
-        self[name] = place = len(self._kinds) if doing else 0
-        if doing:
-            self._kinds.append(HostKind(doing, name))
-        return place
 
 
 class Host:
@@ -76,17 +54,32 @@ class Host:
     def __init__(self, threads: Threads, operators: bool) -> None:
         self.operators, self._threads = operators, threads
         self._kinds = [HostKind("sync", "a blocking copy")]
-        self.functions, self.annotations = _Places(self._kinds, False), _Places(self._kinds, True)
+        self._places: dict[str, int] = {}
         self._spans, self._work = array("d"), array("d")  # Kind, start, time and thread, by turns.
         self._work_kinds: dict[tuple[str, str], int] = {}
 
-    def add(self, events: list[Event], blocking_copies: list[Event]) -> None:
-        """Events whose names have a place, and copies that the host waited for."""
-        for event in events:
-            places = self.annotations if event.cat is Category.ANNOTATION else self.functions
-            self._spans.extend((places[event.name], event.ts, event.dur, self._threads[event.tid]))
-        for event in blocking_copies:
-            self._spans.extend((0, event.ts, event.dur, self._threads[event.tid]))
+    def place_of(self, event: Event) -> int:
+        """Among the kinds of span, or 0 if it is none."""
+        if (name := event.name) in self._places:
+            return self._places[name]
+        if found := _KNOWN.match(name[-300:]):
+            doing = list(_DOINGS)[(found.lastindex or 1) - 1]
+        elif event.cat is Category.ANNOTATION and not name.startswith(_NO_LABEL):
+            fitting = (doing for doing, words in _LABELS.items() if re.search(words, name.lower()))
+            doing = next(fitting, "label")
+        else:
+            return 0
+        self._kinds.append(HostKind(doing, name))
+        return self._places.setdefault(name, len(self._kinds) - 1)
+
+    def add(self, spans: list[tuple[int, Event]]) -> None:
+        threads = self._threads
+        self._spans.fromlist(
+            [x for place, e in spans for x in (place, e.ts, e.dur, threads[e.tid])]
+        )
+
+    def add_copies(self, blocking: list[Event]) -> None:
+        self.add([(0, event) for event in blocking])
 
     def add_operators(self, events: list[Event]) -> None:
         """Keep those that compute. Most of those within another are dropped here already."""
