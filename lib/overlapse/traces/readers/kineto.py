@@ -188,11 +188,12 @@ class _Kept:
         """This loop sees every event of a trace."""
         kernels, launches, others = [], [], []
         flow, kernel, passed_over = Category.FLOW, Category.KERNEL, self._of_no_interest
+        copy, fill = Category.COPY, Category.FILL
         runtime, driver, launching = Category.RUNTIME, Category.DRIVER, self._launching
         for event in events:
             if (category := event.cat) is flow:
                 continue
-            if category is kernel:
+            if category is kernel or category is copy or category is fill:
                 kernels.append(event)
             elif event.name in passed_over:
                 continue
@@ -200,7 +201,7 @@ class _Kept:
                 launches.append(event)
             else:
                 others.append(event)
-        self._add_others(others, kernels, launches)
+        self._add_others(others, launches)
         self._add_kernels(kernels)
         self.host.add_copies(
             [e for e in launches if e.dur > _BLOCKING_COPY_US and "Memcpy" in e.name]
@@ -212,14 +213,12 @@ class _Kept:
         threads.fromlist([self.threads[event.tid] for event in launches])
         starts.fromlist([event.ts for event in launches])
 
-    def _add_others(self, events: list[Event], kernels: list[Event], launches: list[Event]) -> None:
+    def _add_others(self, events: list[Event], launches: list[Event]) -> None:
         """The rarer events, and the first of each name."""
         spans, calls = [], []
         for event in events:
             category, name = event.cat, event.name
-            if category is Category.COPY or category is Category.FILL:
-                kernels.append(event)
-            elif category in _ON_HOST:
+            if category in _ON_HOST:
                 does = self._runtime[name] if category in _RUNTIME else ""
                 if does == "launch":
                     self._launching.add(name)
