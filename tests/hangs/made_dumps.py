@@ -34,6 +34,8 @@ class MadeJob:
     batched: bool = False  # Whether transfers are made as by batch_isend_irecv.
     timing: bool = False
     stuck_gpus: dict[int, int] = field(default_factory=dict)  # The first call that it never runs.
+    # A rank whose GPU fails, and how many of its finished calls it no longer learns of.
+    failed_gpus: dict[int, int] = field(default_factory=dict)
     broken: tuple[str, int] | None = None  # A group's collective that the network loses.
 
     def with_program(self, rank, program):
@@ -66,13 +68,14 @@ class MadeJob:
         return at
 
     def dumps(self, ring=2000, only_active=False):
-        return [self._dump(rank, done, ring, only_active) for rank, done in enumerate(self.run())]
+        known = (done - self.failed_gpus.get(rank, 0) for rank, done in enumerate(self.run()))
+        return [self._dump(rank, done, ring, only_active) for rank, done in enumerate(known)]
 
     def _dump(self, rank, done, ring, only_active):
         own = [name for name, members in self.groups.items() if rank in members]
         gloo, entries, status = self.backend == "gloo", [], {}
-        counts = defaultdict(Counter)
-        for at, op in enumerate(self.programs[rank][: done + 1 + self.ahead]):
+        counts, made = defaultdict(Counter), done + 1 + self.ahead + self.failed_gpus.get(rank, 0)
+        for at, op in enumerate(self.programs[rank][:made]):
             count, role, is_p2p = counts[op.group], own.index(op.group), op.peer is not None
             count.update(["op", "p2p" if is_p2p else "collective"])
             number = count["op" if gloo else "p2p" if is_p2p else "collective"]

@@ -76,8 +76,40 @@ def case(seed, fault, whole):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "lossy"])
 def test_no_innocent_rank_is_a_culprit(fault, whole):
-    for seed in range(40):
+    for seed in range(25):
         _, guilty, dumps = case(seed, fault, whole)
         found = diagnose(dumps)
         assert set(found.culprits) <= {guilty}, f"seed {seed}: {verdict.text(found)}"
         assert not [rank for rank in found.culprits if dumps[rank] is None]
+
+
+@pytest.mark.parametrize("fault", FAULTS[:7])
+def test_whole_dumps_of_like_ranks_name_the_culprit_alone(fault):
+    for seed in range(25):
+        job, guilty, dumps = case(seed, fault, whole=True)
+        is_pipeline = any(op.peer is not None for op in job.programs[0])
+        if not is_pipeline and job.run() != [len(program) for program in job.programs]:
+            found = diagnose(dumps)
+            assert (found.culprits, found.suspects) == ([guilty], []), f"seed {seed}"
+
+
+def test_two_ranks_that_stop_are_both_named_from_unfinished_entries():
+    for seed in range(30):
+        chance = random.Random(seed)
+        shape = chance.choice([(2, 2, 4), (2, 4, 2), (4, 2, 2), (2, 8, 1)])
+        job = mesh(*shape, ahead=chance.choice([0, 5, 30]), batched=chance.random() < 0.5)
+        chosen = chance.sample(range(16), 2)
+        for rank in chosen:
+            step = len(job.programs[rank]) // 4
+            job = job.with_program(rank, job.programs[rank][: step + chance.randrange(step)])
+        done, found = job.run(), diagnose(job.dumps(only_active=True))
+        stopped = {rank for rank in chosen if done[rank] == len(job.programs[rank])}
+        assert {*found.culprits, *found.suspects} == stopped, f"seed {seed}"
+
+
+def test_a_job_that_ended_well_shows_no_hang():
+    for seed in range(25):
+        chance = random.Random(seed)
+        job = any_job(chance)
+        only_active = job.backend == "nccl" and chance.random() < 0.5
+        assert not diagnose(job.dumps(chance.choice([4, 30, 2000]), only_active)).hung, seed

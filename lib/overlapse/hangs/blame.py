@@ -142,20 +142,33 @@ class _Inquiry:
             *(self._circles, self._unheard, self._bystanders),
         ):
             for fault in step():
-                if not fault.ranks or not self._blamed.issuperset(fault.ranks):
-                    self._found.append(fault)
-                    self._blamed.update(fault.ranks)
+                self._add(fault)
         return self._found
+
+    def _add(self, fault: Fault) -> None:
+        """A rank is named once. A certain fault takes the place of a suspicion."""
+        if fault.certain:
+            ranks = set(fault.ranks)
+            weaker = [f for f in self._found if f.ranks and not f.certain and ranks >= {*f.ranks}]
+            self._found = [other for other in self._found if other not in weaker]
+            self._blamed.difference_update(*(other.ranks for other in weaker))
+        if not fault.ranks or not self._blamed.issuperset(fault.ranks):
+            self._found.append(fault)
+            self._blamed.update(fault.ranks)
 
     def _call(self, meeting: Meeting) -> str:
         return call_named(self._job, meeting.call)
 
     @cached_property
     def _missed(self) -> dict[int, Meeting]:
-        """The call that each rank is absent from: the surest, with the most ranks inside."""
+        """The call that each rank is absent from: of the surest, the first that was made."""
+
+        def weight(rank: int, meeting: Meeting) -> tuple[bool, bool, bool, int]:
+            sure, call = rank not in meeting.doubts, meeting.call
+            return sure, bool(meeting.inside), call.batch is None, -call.created_ns
+
         missed = [(rank, meeting) for meeting in self._waits.meetings for rank in meeting.absent]
-        missed.sort(key=lambda pair: (pair[0] not in pair[1].doubts, len(pair[1].inside)))
-        return dict(missed)
+        return dict(sorted(missed, key=lambda pair: weight(*pair)))
 
     def _ended(self) -> Iterator[Fault]:
         alike: dict[tuple[Kind, str, Meeting | None], list[int]] = defaultdict(list)
@@ -259,6 +272,7 @@ class _Inquiry:
 
     def _stalls(self) -> Iterator[Fault]:
         """Calls that lack no member."""
+        seen: set[tuple[int, ...]] = set()
         for meeting in self._waits.meetings:
             lacking = meeting.absent or meeting.unheard or len(variants(meeting.calls)) > 1
             if lacking or not meeting.members_known or self._blamed.intersection(meeting.done):
@@ -266,8 +280,15 @@ class _Inquiry:
             stuck = sorted(meeting.inside + meeting.queued)
             if self._lags(meeting, stuck):
                 yield self._lagging(meeting, stuck)
-            elif len(stuck) > 1 and not (meeting.queued or self._blamed.intersection(stuck)):
+            elif meeting.queued or self._blamed.intersection(stuck) or tuple(stuck) in seen:
+                continue
+            elif len(stuck) > 1:
+                seen.add(tuple(stuck))
                 yield self._all_inside(meeting)
+            elif not meeting.call.group.gloo:
+                what = f"never finished {self._call(meeting)}, which needs no other rank"
+                doubt = "its GPU may wait in a kernel that the recorder does not see"
+                yield Fault("device", tuple(stuck), False, what, meeting, doubt)
 
     def _lags(self, meeting: Meeting, stuck: list[int]) -> bool:
         """A root's sends can finish long before the others receive them."""
@@ -299,8 +320,9 @@ class _Inquiry:
             )
             doubt = "a fault of the network would also leave the call unfinished"
             return Fault("device", tuple(sorted(short)), False, what, meeting, doubt)
-        who = "All members" if call.batch is None else named(inside).capitalize()
-        what = f"{who} have arrived at {self._call(meeting)}, and it does not finish"
+        what = f"All members have arrived at {self._call(meeting)}, and it does not finish"
+        if call.batch is not None:
+            what = f"A transfer between {named(inside)} does not finish, though both have begun it"
         return Fault("network", (), False, what, meeting)
 
     def _circles(self) -> Iterator[Fault]:

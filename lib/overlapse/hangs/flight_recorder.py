@@ -32,6 +32,7 @@ _Entry = dict[str, Any]
 WATCHED = "overlapse"  # The key under which `watch` adds what it saw of the process.
 # Blame needs only the calls around the place where a rank stands.
 _KEPT_LATEST, _KEPT_UNFINISHED, _KEPT_FRAMES = 64, 32, 64
+_FRAME_FIELDS = operator.itemgetter("filename", "line", "name")
 _dtype = lru_cache(maxsize=64)(dtype_named)
 _TRANSFER = re.compile(r"(send|recv)(?: \d+(?:->|<-)(\d{1,7}))?")
 _OPERATIONS = {
@@ -298,7 +299,9 @@ def _reopen_aborted(entries: list[_Entry], done: list[bool]) -> None:
     late = [
         end
         for end, entry in zip(ended, entries, strict=True)
-        if end and 0 < entry.get("timeout_ms", 0) * 10**6 <= end - entry["time_created_ns"]
+        if end
+        and entry.get("retired")
+        and 0 < entry.get("timeout_ms", 0) * 10**6 <= end - entry["time_created_ns"]
     ]
     if first := min(late, default=0):
         done[:] = [finished and end < first for finished, end in zip(done, ended, strict=True)]
@@ -348,12 +351,14 @@ def _calls(entries: list[tuple[_Entry, bool]], groups: dict[Any, Group]) -> list
     calls: dict[object, Call] = {}
     for at, (entry, done) in enumerate(entries):
         if not _closes_transfers(entry):
-            call = _call(entry, groups[entry["process_group"][0]], done)
+            group = groups[entry["process_group"][0]]
+            may_have_failed = not done or group.gloo
+            call = _call(entry, group, done, may_have_failed or at >= len(entries) - 2)
             calls[at if call.operation in TRANSFERS else (call.group, call.number)] = call
     return list(calls.values())
 
 
-def _call(entry: _Entry, group: Group, done: bool) -> Call:
+def _call(entry: _Entry, group: Group, done: bool, with_frames: bool) -> Call:
     name = entry["profiling_name"].partition(":")[2][:100]
     transfer = _TRANSFER.fullmatch(name)
     created = _count(entry.get("time_created_ns", 0), "time_created_ns")
@@ -374,9 +379,8 @@ def _call(entry: _Entry, group: Group, done: bool) -> Call:
         call.elements = sum(math.prod(map(operator.index, shape[:64])) for shape in sizes[:4096])
     if dtypes and call.operation != "barrier":
         call.dtype = _dtype(_text(dtypes[0], "input_dtypes"))
-    if not done or group.gloo:
-        frames = (entry.get("frames") or [])[:_KEPT_FRAMES]
-        call.frames = _stack(tuple((f["filename"], f["line"], f["name"]) for f in frames))
+    if with_frames and (frames := entry.get("frames")):
+        call.frames = _stack(tuple(map(_FRAME_FIELDS, frames[:_KEPT_FRAMES])))
     return call
 
 

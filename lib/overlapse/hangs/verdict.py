@@ -5,7 +5,7 @@ from collections import defaultdict
 from overlapse.core.commands import inert
 from overlapse.hangs import wording
 from overlapse.hangs.blame import Diagnosis, Fault, Kind
-from overlapse.hangs.evidence import Frame
+from overlapse.hangs.evidence import Frame, Rank
 from overlapse.hangs.waits import Meeting
 from overlapse.hangs.wording import named, subject, verb
 
@@ -65,13 +65,22 @@ def _sentence(diagnosis: Diagnosis, fault: Fault) -> str:
         what = f"they {fault.what}"
     if fault.meeting and fault.kind in ("dead", "stopped"):
         what += f", and is awaited in {wording.call_named(job, fault.meeting.call)}"
-    line = wording.script_line(frames(diagnosis, ranks[0]))
-    same = all(wording.script_line(frames(diagnosis, rank)) == line for rank in ranks)
-    where = f" {verb(ranks, 'It', 'Each')} is at {line}." if line and same else ""
+    where = _whereabouts(diagnosis, ranks)
     if fault.certain:
         return f"{who} at fault: {what}.{where}"
     doubt = f" This is not certain: {fault.doubt}." if fault.doubt else ""
     return f"{who} the {verb(ranks, 'one', 'ones')} to look at: {what}.{where}{doubt}"
+
+
+def _whereabouts(diagnosis: Diagnosis, ranks: tuple[int, ...]) -> str:
+    lines = {wording.script_line(frames(diagnosis, rank)) for rank in ranks}
+    if len(lines) == 1 and (line := lines.pop()):
+        return f" {verb(ranks, 'It', 'Each')} is at {line}."
+    rank = diagnosis.job.ranks.get(ranks[0], Rank())
+    if len(ranks) > 1 or not rank.calls or rank.unfinished or rank.only_unfinished:
+        return ""
+    last = wording.call_named(diagnosis.job, rank.calls[-1], short=True)
+    return f" Its last call on record is {last}{wording.at(rank.calls[-1].frames)}."
 
 
 def frames(diagnosis: Diagnosis, number: int) -> tuple[Frame, ...]:

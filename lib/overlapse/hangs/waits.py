@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from overlapse.hangs.evidence import ROOTED, TRANSFERS, UNNAMED, Call, Group, Job, Rank
+from overlapse.hangs.evidence import ROOTED, TRANSFERS, UNNAMED, Call, Counters, Group, Job, Rank
 
 _OPPOSITE = {"send": "recv", "recv": "send"}
 _NO_ENTRY = Call(group=Group("", gloo=True), number=0, operation="batch")
@@ -229,22 +229,31 @@ class Waits:
 
     def _place_peer(self, meeting: Meeting, peer: int, place: int, paired: bool) -> None:
         call, [number] = meeting.call, meeting.calls
-        rank, batch = self.job.ranks[peer], _same_batch(self.unfinished[number], call)
-        with_us = [c for c in rank.calls if (c.group, c.peer) == (call.group, place)]
-        waiting = [other for other in with_us if not other.finished]
-        answer = next((c for c in waiting if c.operation == _OPPOSITE[call.operation]), None)
-        # The two members of a pair count the same transfers, though a batch has any order.
-        ahead = (c.number > batch[-1].number and c.batch != call.batch for c in with_us[-1:])
-        passed = any(ahead) and all(other.number > batch[-1].number for other in waiting)
-        held = [c for c in self.unfinished[peer] if c.group == call.group and c.batch is None]
-        if paired and passed and self.unfinished[peer] and not (held or rank.overflowed):
+        batch = _same_batch(self.unfinished[number], call)
+        wanted = (call.group, place, _OPPOSITE[call.operation])
+        answers = (c for c in self.unfinished[peer] if (c.group, c.peer, c.operation) == wanted)
+        if paired and self._has_passed(peer, batch[-1]):
             meeting.done.append(peer)
-        elif answer:
+        elif answer := next(answers, None):
             self._enter(meeting, peer, answer)
         else:
             meeting.absent.append(peer)
             if any(other.peer != call.peer for other in batch):
                 meeting.doubts[peer] = "the batch may be waiting for another of its peers"
+
+    def _has_passed(self, peer: int, call: Call) -> bool:
+        """Whether it finished this transfer and went on. A group of two counts the same ones."""
+        rank = self.job.ranks[peer]
+        own = [other for other in rank.calls if other.group == call.group]
+        if rank.overflowed or not self.unfinished[peer]:
+            return False
+        if not own:  # A dump of unfinished entries. It would have kept those of batches.
+            return rank.counters.get(call.group, Counters(0, 0)).completed >= (call.batch or 1)
+        ahead = [other for other in own if not other.finished] or own[-1:]
+        return all(
+            other.batch is not None and other.number >= call.number + (not other.finished)
+            for other in ahead
+        )
 
 
 def variants(calls: dict[int, Call]) -> list[list[int]]:
