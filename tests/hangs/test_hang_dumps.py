@@ -100,6 +100,16 @@ def test_all_to_all_sizes_may_differ_and_the_network_is_nobodys_fault(tmp_path):
     assert set(hang.table("ranks")["verdict"]) == {"waiting"}
 
 
+def test_a_call_that_most_members_stay_away_from_convicts_none_of_them(tmp_path):
+    job = mesh(1, 4)
+    job = job.with_program(0, [*job.programs[0], Op("0", "barrier")])
+    hang = HangAnalysis(save(job.dumps(), tmp_path))
+    assert hang.culprits == []
+    assert hang.findings()[0].startswith("Rank 0 is the one to look at: it entered barrier")
+    watched = [dump | {"overlapse": {"condition": "exited"}} for dump in job.dumps()]
+    assert judged(save([job.dumps()[0], *watched[1:]], tmp_path)) == ([0], [])
+
+
 def test_a_transfer_waits_for_its_one_peer(tmp_path):
     job = stopped(mesh(1, 1, 4, batched=True), 2, 5)
     hang = HangAnalysis(save(job.dumps(only_active=True), tmp_path))

@@ -83,6 +83,18 @@ def test_timeouts_that_differ_and_that_agree(hang_of):
     assert named(hang_of(transfers)) == ([], [])
 
 
+def test_a_copy_of_the_default_group_has_all_ranks(hang_of):
+    usual = "".join(timeout(rank, group=1) for rank in (0, 1, 3))
+    assert "No rank is to blame" in repr(hang_of(usual + timeout(2, group=1)))
+    assert named(hang_of(usual + timeout(2, n=8, group=1))) == ([], [2])
+
+
+def test_a_line_that_is_cut_or_wrapped_makes_no_mismatch(hang_of):
+    usual, last = timeout(0) + timeout(1), timeout(2)
+    for end in range(last.index("SeqNum"), last.index("ran for")):
+        assert hang_of(f"{usual}{last[:end]}\n{last[end:]}").culprits == []
+
+
 def test_a_rank_that_is_told_to_dump_says_how_far_it_got(hang_of):
     told = (
         "[rank2]:[E703] [PG ID 0 PG GUID 0(default_pg) Rank 2] Received a dump signal due to a "
@@ -164,6 +176,13 @@ def test_ranks_whose_logged_calls_differ(hang_of, last, verdicts, words):
         assert words in repr(hang)
 
 
+def test_calls_without_the_start_of_their_log_are_not_compared(hang_of):
+    logs = [nccl_log(rank, [("AllReduce", 7, 0)] * (2 + rank)) for rank in range(2)]
+    hang = hang_of(*(log.partition("\n")[2] for log in logs))
+    assert named(hang) == ([], [])
+    assert "were not compared" in hang.limits()[0]
+
+
 def test_the_status_report_case(hang_of):
     hang = hang_of(STATUS)
     assert named(hang) == ([], [10, 11])
@@ -174,6 +193,13 @@ def test_the_status_report_case(hang_of):
     assert named(hang_of(STATUS, STATUS)) == ([10, 11], [])
     assert not hang_of(STATUS + STATUS.replace("22", "23")).hung
     assert named(hang_of(STATUS[STATUS.index("#0-0") :])) == ([], [10, 11])
+
+
+def test_where_most_are_behind_the_few_ahead_are_suspects_too(hang_of):
+    ahead = STATUS.replace("2209", "2211")
+    hang = hang_of(ahead, ahead)
+    assert hang.culprits == []
+    assert "Ranks 10 and 11" in hang.findings()[0]
 
 
 def test_a_status_report_with_a_lost_process(hang_of):

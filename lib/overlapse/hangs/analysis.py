@@ -99,11 +99,11 @@ class HangAnalysis(Results):
 
         folder = fresh_path() if out is None else _free_folder(out, overwrite)
         diagnosis, used = self._reading.diagnosis, self._reading.used
-        answer = {"Verdict": verdict.answer(diagnosis), "What to try": verdict.advice(diagnosis)}
-        answer["Stack"] = verdict.stacks(diagnosis)
+        answer = {"What to try": verdict.advice(diagnosis), "Stack": verdict.stacks(diagnosis)}
         section = Section(
             title=self._title,
             question=self._question,
+            lead=" ".join(verdict.answer(diagnosis)),
             findings=verdict.waiting(diagnosis),
             limits=self.limits(),
             answer={label: "\n".join(lines) for label, lines in answer.items() if lines},

@@ -17,6 +17,7 @@ Kind = Literal[
     "stopped",
     "mismatch",  # The same call of a group differs between its members.
     "order",  # Ranks wait for each other in a circle.
+    "extra",  # It made a call that most members did not.
     "exited",
     "silent",
     "absent",  # Alive, in no call, and awaited.
@@ -27,6 +28,7 @@ Kind = Literal[
 _Node = int | Meeting
 # Where a rank can wait for others without an entry in the flight recorder.
 _UNRECORDED = ("distributed_c10d.py", "rendezvous.py")
+_EXTRA = "the few that made the call may have made one too many"
 _HIDDEN = "gloo's dumps would not show a wait in a send or receive"
 
 
@@ -164,11 +166,26 @@ class _Inquiry:
         """The call that each rank is absent from: of the surest, the first that was made."""
 
         def weight(rank: int, meeting: Meeting) -> tuple[bool, bool, bool, int]:
-            sure, call = rank not in meeting.doubts, meeting.call
+            sure, call = rank not in meeting.doubts and meeting not in self._extra, meeting.call
             return sure, bool(meeting.inside), call.batch is None, -call.created_ns
 
         missed = [(rank, meeting) for meeting in self._waits.meetings for rank in meeting.absent]
         return dict(sorted(missed, key=lambda pair: weight(*pair)))
+
+    @cached_property
+    def _extra(self) -> list[Meeting]:
+        """Calls that most members stay away from, though nothing holds them up."""
+
+        def is_free(number: int) -> bool:
+            condition = self._job.ranks[number].condition
+            return condition in (None, "running", "exited") and self._is_idle(number)
+
+        return [
+            meeting
+            for meeting in self._waits.meetings
+            if 2 * sum(map(is_free, meeting.absent)) > len(self._waits.members(meeting.call.group))
+            and meeting.inside
+        ]
 
     def _ended(self) -> Iterator[Fault]:
         alike: dict[tuple[Kind, str, Meeting | None], list[int]] = defaultdict(list)
@@ -222,9 +239,16 @@ class _Inquiry:
                 doubt = rank.doubt or unseen
                 alike["silent", meeting, rank.detail or "did not answer", doubt].append(number)
             elif rank.condition == "exited":
-                alike["exited", meeting, rank.detail or "exited", ""].append(number)
+                if meeting not in self._extra:
+                    alike["exited", meeting, rank.detail or "exited", ""].append(number)
             elif self._is_idle(number):
                 alike["absent", meeting, rank.detail, self._doubt(number, meeting)].append(number)
+        for meeting in self._extra:
+            ended = all(self._job.ranks[rank].condition == "exited" for rank in meeting.absent)
+            if ended or any(key[1] is meeting for key in alike):
+                what = f"entered {self._call(meeting)}, which most members did not"
+                doubt = "" if ended else "the others may all be late"
+                yield Fault("extra", tuple(meeting.inside), ended, what, None, doubt)
         for (kind, meeting, detail, doubt), ranks in alike.items():
             what = self._absence(ranks, meeting) + (f", and {detail}" if detail else "")
             yield Fault(kind, tuple(sorted(ranks)), not doubt, what, meeting, doubt)
@@ -249,6 +273,8 @@ class _Inquiry:
         rank = self._job.ranks[number]
         if doubt := meeting.doubts.get(number):
             return doubt
+        if meeting in self._extra:
+            return _EXTRA
         if rank.condition:  # The watch has seen what the process does.
             return rank.doubt
         if rank.hides_transfers or (meeting.call.group.gloo and self._transfers_may_hide):
@@ -282,6 +308,10 @@ class _Inquiry:
                 yield self._lagging(meeting, stuck)
             elif meeting.queued or self._blamed.intersection(stuck) or tuple(stuck) in seen:
                 continue
+            elif early := [rank for rank in meeting.done if not self._job.ranks[rank].dumped]:
+                what = f"got past {self._call(meeting)}, in which {named(stuck)} stayed"
+                doubt = "the log does not show whether it made a different call there"
+                yield Fault("mismatch", tuple(early), False, what, meeting, doubt)
             elif len(stuck) > 1:
                 seen.add(tuple(stuck))
                 yield self._all_inside(meeting)

@@ -19,7 +19,7 @@ class Frame(NamedTuple):
     function: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line} in {self.function}"
+        return f"{self.file.rpartition('-packages/')[2]}:{self.line} in {self.function}"
 
 
 class Group(NamedTuple):

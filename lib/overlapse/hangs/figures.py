@@ -21,8 +21,9 @@ _LOOKS = {
     "unknown": ("#f0f0f0", style.GREY, "Unknown"),
 }
 _FAULTS = {
-    "mismatch": "made another call:",
+    "mismatch": "made a different call:",
     "order": "out of order in",
+    "extra": "made an extra call:",
     "absent": "never arrived",
     "exited": "exited early",
     "silent": "does not answer",
@@ -110,7 +111,7 @@ def _draw(axes: Any, box: _Box, x: float, y: float, letters: int) -> FancyBboxPa
     title = wording.named(box.ranks).capitalize()
     if len(title) > letters - 4:
         title = f"{len(box.ranks):,} ranks, from {min(box.ranks)} to {max(box.ranks)}"
-    wrapped = [part for line in box.lines for part in textwrap.wrap(line, letters + 2)]
+    wrapped = [part for line in box.lines for part in textwrap.wrap(line, letters)]
     axes.text(x, y - 0.2, title, ha="center", va="center", fontsize=9.5, fontweight="bold")
     axes.text(x, y + 0.08, "\n".join(wrapped[:4]), ha="center", va="center", fontsize=8)
     return patch
@@ -125,7 +126,7 @@ def _boxes(diagnosis: Diagnosis) -> list[_Box]:
         if fault and fault.kind in ("dead", "stopped", "silent"):
             meeting = None
         lines = _lines(diagnosis, rank, fault, meeting)
-        key = (found.verdict, meeting, *lines)
+        key = (found.verdict, meeting, fault and fault.meeting, *lines)
         box = box_of[rank] = boxes.setdefault(key, _Box(found.verdict, lines))
         box.ranks.append(rank)
         meeting_of[box] = meeting
@@ -142,7 +143,8 @@ def _lines(
     if meeting:
         call = meeting.calls.get(rank, meeting.call)
         sizes = wording.contents(call) if fault and fault.kind == "mismatch" else ""
-        lines.append(wording.call_named(diagnosis.job, call, short=True) + sizes)
+        words = wording.call_named(diagnosis.job, call, short=True) + sizes
+        lines.append(words.replace("group ", "group\N{NO-BREAK SPACE}"))
     elif not fault:
         lines.append(diagnosis.verdicts[rank].reason)
     if line := wording.script_line(verdict.frames(diagnosis, rank)):

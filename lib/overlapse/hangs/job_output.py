@@ -11,10 +11,11 @@ from overlapse.hangs.flight_recorder import has_one_size, operation_named
 from overlapse.hangs.wording import named
 
 _GLOBAL = re.compile(r"\[rank(\d{1,6})\]")
-# People wrap this line when they paste it, so all that follows the operation is optional.
+# People wrap this line when they paste it, so all that follows the number is optional.
 _TIMEOUT = re.compile(
     r"\[Rank (\d{1,6})\] Watchdog caught collective operation timeout:\s+Work\w+\("
-    r"SeqNum=(\d{1,18}), OpType=(\w+)(?:, NumelIn=(\d{1,20}))?(?:.*?Timeout\(ms\)=(\d{1,18}))?"
+    r"SeqNum=(\d{1,18}),(?: OpType=(\w+),)?(?: NumelIn=(\d{1,20}),)?"
+    r"(?:.*?Timeout\(ms\)=(\d{1,18})\))?"
 )
 _GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID )?(\w+) ?(?:\(([^()]{0,200})\))? Rank (\d{1,6})\]")
 _FAILED_AT = re.compile(r"at (?:NCCL )?work(?: sequence id)?: (\d{1,18})")
@@ -124,7 +125,8 @@ class JobOutput:
         part, group = self._parts[-1], _GROUP.search(text)
         if match := _TIMEOUT.search(text):
             self.found += 1
-            part.timeouts.append(_Timeout(rank, int(match[1]), _timed_out_call(match)))
+            name = group[1] if group else None
+            part.timeouts.append(_Timeout(rank, int(match[1]), _timed_out_call(match), name))
         if group:
             rank = self._add_group_line(rank, group, text)
         if "Stack trace of the failed collective:" in text:
@@ -206,7 +208,7 @@ class JobOutput:
 
 
 def _timed_out_call(match: re.Match[str]) -> Call:
-    operation = "batch" if match[3] == "COALESCED" else operation_named(match[3])
+    operation = "batch" if match[3] == "COALESCED" else operation_named(match[3] or UNNAMED)
     call = Call(group=Group(""), number=int(match[2]), operation=operation)
     call.timeout_s = int(match[5]) / 1000 if match[5] else None
     call.batch = call.number if operation in TRANSFERS else None
@@ -218,9 +220,15 @@ def _timed_out_call(match: re.Match[str]) -> Call:
 def _add_timeouts(job: Job, attempt: _Attempt) -> None:
     """Up to torch 2.2 no line names the group. It is the default one if the ranks fit that."""
     named_groups = {(t.rank, t.place, t.call.number): t.group for t in attempt.timeouts if t.group}
+    places: dict[str, set[int]] = defaultdict(set)
     for timeout in attempt.timeouts:  # The error is printed again as the process ends.
         key = (timeout.rank, timeout.place, timeout.call.number)
         timeout.group = timeout.group or named_groups.get(key)
+        if timeout.group and timeout.rank == timeout.place:
+            places[timeout.group].add(timeout.place)
+    for name, ranks in places.items():  # DeepSpeed and others work in a copy of the default group.
+        if job.size - 1 in ranks and name not in job.members:
+            job.members[name] = list(range(job.size))
     unnamed = [timeout for timeout in attempt.timeouts if timeout.group is None]
     numbers = [timeout.call.number for timeout in unnamed]
     fits = all(t.rank in (None, t.place) for t in unnamed)

@@ -13,6 +13,10 @@ from overlapse.hangs.flight_recorder import operation_named
 from overlapse.plugin import nccl_debug
 
 _ROOT = re.compile(r" root (\d{1,6}) ")
+_NOT_COMPARED = (
+    "The calls in NCCL's log were not compared. That takes every line of one start of one job, "
+    "with NCCL_DEBUG_SUBSYS=INIT,COLL and a communicator of all ranks."
+)
 _MOST_REMEMBERED = 2**16
 _MOST_AHEAD = 2048  # CUDA's launch queue stops a CPU long before it is this far ahead of its GPU.
 _Signature = tuple[str, int, str | None, int | None]
@@ -100,6 +104,8 @@ class LoggedCalls:
                 if any(process.calls.values()) and not self._abridged:
                     members[key][number] = process
         signatures = list(self._signatures)
+        if signatures and len(self._processes) > 1 and not members:
+            job.notes.append(_NOT_COMPARED)
         for index, (key, processes) in enumerate(members.items()):
             places = [process.places[key] for process in processes.values()]
             if len(set(places)) < len(places):  # The log does not tell such groups apart.

@@ -13,7 +13,7 @@ from overlapse.hangs.wording import listed
 
 WORDS = ("Communicators...", '"communicators_count"', '"collective_counts"', "operation counts")
 _JSON_START = re.compile(r'\{\s*"(?:nccl_version|communicators)"')
-_TOTALS = re.compile(r"\(total\)\s*\n(?:\s*\d+)*?\s+(\d{1,6}) *\n")
+_TOTALS = re.compile(r"\(total\)\s+(?:\d+ +)+(\d{1,6})\b")
 _GROUP_ROW = re.compile(r"^ *(\d+) +\d+ +\d+ +[\d-]+ +(\d{1,6}) +\d+ +[A-Z]", re.M)
 _HEADING = re.compile(r"(?:#(\d+)-\d+ \((\w+)\) )?(MISMATCH|INCOMPLETE|ERROR|DEAD|TIMEOUT)")
 _OPERATION = re.compile(r"different (\w+) operation counts")
@@ -147,7 +147,7 @@ def job_of(found: list[Report]) -> Job:
     """The last report's. An earlier one shows whether the job stands still."""
     report, job = found[-1], Job(world_size=found[-1].size or None)
     whole = [comm for comm in report.communicators.values() if comm.size == report.size]
-    ranks = {process: rank for comm in whole for rank, process in comm.processes.items()}
+    ranks = {p: rank for comm in whole for rank, p in comm.processes.items() if rank < comm.size}
     for process, rank in ranks.items():
         job.rank(rank).host = process.host
     moved = len(found) > 1 and found[-2].counts() != report.counts()

@@ -19,6 +19,8 @@ _ADVICE: dict[Kind, str] = {
     "TORCH_DISTRIBUTED_DEBUG=DETAIL turns a mismatch into an error.",
     "order": "Make all ranks call their groups in the same order. Look for a call that {ranks} "
     "skipped or added, or a loop over a set.",
+    "extra": "Look for a collective that only {ranks} called, as under `if rank == 0`, or for a "
+    "longer share of the data.",
     "exited": "Make every rank run as many steps. Look for a `return` or a shorter share of the "
     "data on {ranks}.",
     "silent": "Look at {ranks} from outside, with `py-spy dump --native --pid PID`, and check that "

@@ -74,12 +74,14 @@ def call_named(job: Job, call: Call, short: bool = False) -> str:
     """As in "all-reduce number 7 (64 fp32 elements) of the default group"."""
     if not call.group.name:
         return "a send or receive" if call.group.gloo else "a call that has left the ring"
-    what = f"{operation(call)} number {call.number}"
+    what, link = f"{operation(call)} number {call.number}", "of"
     if call.operation in TRANSFERS:
-        what, members = _TRANSFERS[call.operation], job.members.get(call.group.name, [])
+        what, link = _TRANSFERS[call.operation], "in"
+        members = job.members.get(call.group.name, [])
         if call.peer is not None and call.peer < len(members):
             what += f" {'to' if call.operation == 'send' else 'from'} rank {members[call.peer]}"
-    return f"{what}{'' if short else contents(call)} of {group_named(job, call.group, short)}"
+    sizes = "" if short else contents(call)
+    return f"{what}{sizes} {link} {group_named(job, call.group, short)}"
 
 
 def script_line(frames: Sequence[Frame]) -> Frame | None:
