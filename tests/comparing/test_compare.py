@@ -90,6 +90,33 @@ def test_another_launch_of_one_job_is_the_same(healthy, tmp_path):
     assert comparison.verdict == "same" and len(comparison.findings()) == 1
 
 
+def on_cpu(folder, layers, layer_us):
+    shapes, events = {"Input Dims": [[8, 8]]}, []
+    for step in range(4):
+        start, busy_us = step * (layers * layer_us + 100), layers * layer_us
+        events += [
+            event("user_annotation", f"ProfilerStep#{step}", start, busy_us + 100, 1),
+            event("user_annotation", "gloo:all_reduce", start + busy_us, 100, 2),
+        ]
+        starts = range(start, start + busy_us, layer_us)
+        events += [event("cpu_op", "aten::mm", ts, layer_us, 1, **shapes) for ts in starts]
+    folder.mkdir()
+    for rank in range(2):
+        info = {"distributedInfo": {"backend": "gloo", "rank": rank, "world_size": 2}}
+        (folder / f"{rank}.json").write_text(json.dumps(info | {"traceEvents": events}))
+    return folder
+
+
+def test_on_a_cpu_more_work_is_slower_and_a_busier_machine_is_not(tmp_path):
+    before = on_cpu(tmp_path / "before", 10, 1000)
+    more = compare(before, on_cpu(tmp_path / "more", 11, 1000))
+    assert more.verdict == "slower" and "aten::mm +1 ms (10 ms to 11 ms, 10 to 11 runs" in said(
+        more
+    )
+    busier = compare(before, on_cpu(tmp_path / "busier", 10, 1300))
+    assert busier.verdict == "unclear" and "take 1.30x as long" in said(busier)
+
+
 def test_a_gain_that_hides_a_loss_is_told(healthy, tmp_path):
     comparison = compare(healthy, job(tmp_path, gemm=6000, loader=(1000, 1000)))
     assert comparison.verdict == "same" and "the input pipeline +1 ms" in said(comparison)
@@ -110,8 +137,10 @@ def test_the_verdict_rests_on_the_steps_that_profile_timed_without_the_profiler(
         ("new", 1000, 10**4),
         ("slow", 1000, 11_000),
     ):
-        for trace in list(job(tmp_path / name, 3, (loader_us,) * 2).iterdir()):
+        (tmp_path / name).mkdir()
+        for trace in job(tmp_path / name / "torch", 3, (loader_us,) * 2).iterdir():
             times = {"step_us": [step_us + n for n in range(8)]}
+            unprofiled_beside(trace).parent.mkdir(exist_ok=True)
             unprofiled_beside(trace).write_text(json.dumps(times))
     assert compare(tmp_path / "old", tmp_path / "new").verdict == "same"
     words = said(compare(tmp_path / "old", tmp_path / "slow"))

@@ -18,6 +18,7 @@ _CAUSE_RATIO = 1.25
 # interval, or a cause that one side all but lacks.
 _MOVED_PCT, _MOVED_RATIO, _NEW_RATIO = 5, 2, 10
 _BY_CHANCE = ("pause", "slower kernels", "queued kernels")  # One busy moment can give these.
+_NOTABLE_PACE = 0.05
 _SHOWN = 3
 
 
@@ -35,7 +36,7 @@ def signed(time_us: float) -> str:
 
 
 def of_comparison(
-    changes: pd.DataFrame, steps: pd.DataFrame, sides: dict[str, list[Launch]]
+    changes: pd.DataFrame, steps: pd.DataFrame, sides: dict[str, list[Launch]], pace: float
 ) -> list[str]:
     step, before, after = next(changes.itertuples()), sides["before"][0], sides["after"][0]
     unit = "steps" if before.policy is None else "blocks of steps"
@@ -47,11 +48,19 @@ def of_comparison(
         sentences += _account(step, recorded, changes[changes["kind"] != "step"], before.on_cpu)
     elif before.policy != after.policy:
         sentences += [f"Policy before: {before.policy}.", f"Policy after: {after.policy}."]
+    if abs(pace - 1) > _NOTABLE_PACE:
+        work, device = ("operators", "CPU") if before.on_cpu else ("kernels", "GPU")
+        sentences.append(
+            f"The same {work}, on the same shapes, take {pace:.2f}x as long after. Unless the "
+            f"change explains that, the {device}'s clock or its other load differed between the runs."
+        )
     if before.hardware != after.hardware:
         sentences.append(
             f"The hardware differs: {before.hardware} before, and {after.hardware} after."
         )
-    if step.verdict == "unclear":
+    if step.verdict == "unclear" and min(map(len, sides.values())) >= 3:
+        sentences.append("To tell, add launches of both sides, by turns and on a quiet machine.")
+    elif step.verdict == "unclear":
         longer = "record more steps, or " * (step.name == "recorded")
         sentences.append(
             f"To tell, {longer}launch each side three times or more and name the folders with a "
@@ -74,11 +83,12 @@ def _verdict(step: Any, steps: pd.DataFrame, unit: str) -> str:
             f"An interval needs {FEWEST_STEPS} on each side."
         )
     low, high = (100 * us / step.before_us for us in (step.change_low_us, step.change_high_us))
+    few = "launches" if sides["nunique"].min() > 1 else "steps"
     opening = {
         "slower": f"Slower by {step.change_pct:.1f}%",
         "faster": f"Faster by {-step.change_pct:.1f}%",
         "same": "The same, within noise",
-        "unclear": "Too few steps to tell, for steps that vary so much",
+        "unclear": f"Too few {few} to tell, for times that vary so much",
     }[step.verdict]
     return (
         f"{opening}: a step takes {times}. The change is {signed(step.change_us)} "

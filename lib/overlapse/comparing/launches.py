@@ -41,6 +41,8 @@ class Launch:
     times_us: pd.DataFrame = field(default_factory=pd.DataFrame)
     counts: pd.DataFrame = field(default_factory=pd.DataFrame)
     sizes_bytes: pd.DataFrame = field(default_factory=pd.DataFrame)
+    # The `mean` and the `sum` of each compute kernel's times, by its name and shape.
+    work_us: pd.DataFrame = field(default_factory=pd.DataFrame)
     on_cpu: bool
     policy: str | None = None  # Only a tuned job has one, and its steps are blocks of steps.
     problems: list[str] = field(default_factory=list)
@@ -163,6 +165,8 @@ def _traced(path: Path, traces: list[Trace], problems: list[str]) -> Launch:
         )
     steps = Steps(tables := Tables(job))
     table = steps.table
+    if not table["step_us"].mean() > 0:
+        raise OverlapseError(f"the steps in {path} take no time: its traces are damaged")
     if table["step"].isna().any():
         problems.append(
             f"{path} marks no step, so each of its traces counts as one. Call step() on PyTorch's "
@@ -176,7 +180,7 @@ def _traced(path: Path, traces: list[Trace], problems: list[str]) -> Launch:
 
     whole = {RECORDED: table["step_us"].to_numpy()}
     whole |= {("part", part.removesuffix("_us")): table[part].to_numpy() for part in PARTS}
-    lost = Causes(steps, pd.DataFrame(), pd.DataFrame({"extra_us": []})).lost
+    lost = Causes(steps, pd.DataFrame(), pd.DataFrame({"extra_us": []})).recorded
     whole |= {("cause", name): times for name, times in lost.items() if times.any()}
     sizes = tables.collectives["size_bytes"].to_numpy(float, na_value=np.nan)
     measured = [_measure(line, tables, sizes) for line in steps.timelines]
@@ -201,9 +205,36 @@ def _traced(path: Path, traces: list[Trace], problems: list[str]) -> Launch:
         times_us=pd.concat([pd.DataFrame(whole, index), times], axis=1)[kept],
         counts=counts[kept],
         sizes_bytes=sizes_bytes[kept],
+        work_us=_work(steps),
         on_cpu=job.traces[0].on_cpu,
         problems=[*problems, *(f"{path}: {note}" for note in job.notes)],
     )
+
+
+def _work(steps: Steps) -> pd.DataFrame:
+    totals = []
+    for line in steps.timelines:
+        kinds, own = line.trace.kernel_kinds, line.kernels[line.does("compute")]
+        count, total = (np.bincount(own["kind"], by, len(kinds)) for by in (None, own["time_us"]))
+        names = [f"{kind.name} {kind.shape}" if kind.shape else None for kind in kinds]
+        totals.append(pd.DataFrame({"name": names, "count": count, "sum": total}))
+    work = pd.concat(totals).groupby("name").sum().query("sum > 0")
+    return work.assign(mean=work["sum"] / work["count"])
+
+
+def pace(before: list[Launch], after: list[Launch]) -> float:
+    """How many times as long the same kernels take, on the same shapes. 1 if few are the same."""
+    if not all(len(launch.work_us) for launch in (*before, *after)):
+        return 1
+    old, new = (
+        pd.concat(launch.work_us for launch in side).groupby("name").mean()
+        for side in (before, after)
+    )
+    ratios = (new["mean"] / old["mean"]).dropna()
+    shared_us = old["sum"][ratios.index]
+    if shared_us.sum() < old["sum"].sum() / 2:
+        return 1
+    return float((ratios * shared_us).sum() / shared_us.sum())
 
 
 def _measure(line: RankSteps, tables: Tables, sizes: Times) -> list[pd.DataFrame]:

@@ -1,5 +1,6 @@
 """Two versions of a job: how the step time changed, and what accounts for it."""
 
+import math
 import os
 from collections.abc import Mapping
 from functools import cached_property
@@ -12,7 +13,7 @@ import pandas as pd
 
 from overlapse.comparing import findings
 from overlapse.comparing.intervals import Change, change
-from overlapse.comparing.launches import RECORDED, Launch, NoTrace, launches_of
+from overlapse.comparing.launches import RECORDED, Launch, NoTrace, launches_of, pace
 from overlapse.core.claims import claimed
 from overlapse.core.errors import NoResultError, OverlapseError
 from overlapse.core.files import write_whole
@@ -115,7 +116,11 @@ class StepComparison(Results):
                 "one side is a tuned job and the other is traced, and a profiler slows the steps "
                 "that it records. Profile both, one under `overlapse apply`."
             )
-        self._spread = CPU_SPREAD if any(x.on_cpu for x in self._launches) else GPU_SPREAD
+        self._pace, self._spread = pace(before, after), GPU_SPREAD
+        if any(launch.on_cpu for launch in self._launches):
+            # Other processes share a CPU. The same work at another pace shows how far they can
+            # move a launch, so that much of a change is not taken for the job's.
+            self._spread = max(CPU_SPREAD, abs(math.log(self._pace)) / 2)
         self._traced = self._launches[0].policy is None
         self._unprofiled = all(len(launch.unprofiled_us) for launch in self._launches)
 
@@ -161,7 +166,7 @@ class StepComparison(Results):
         return figure
 
     def _findings(self) -> list[str]:
-        return findings.of_comparison(self._changes, self._steps, self._sides)
+        return findings.of_comparison(self._changes, self._steps, self._sides, self._pace)
 
     def _limits(self) -> list[str]:
         limits = [

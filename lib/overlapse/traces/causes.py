@@ -107,17 +107,23 @@ class Causes:
         return np.concatenate(list(found))
 
     @cached_property
-    def lost(self) -> dict[str, Times]:
+    def recorded(self) -> dict[str, Times]:
+        """What each cause takes under the profiler."""
         lost = {cause: self._column("lost", cause) for cause in CAUSES}
         for cause in _CALLS:
             # Each needless call is also one more place at which to wait.
             blamed = "jitter" if cause in (*_TRANSFERS, "other libraries") else cause
             lost[blamed] += self._mutual * self._column("waited", cause)
+        return lost | self._extra_compute()
+
+    @cached_property
+    def lost(self) -> dict[str, Times]:
+        lost = dict(self.recorded)
         # The profiler slows only the host, so the device would not be without work for that long.
         real_us = (self._joined("starved_us") - self._overhead_us).clip(min=0)
         lost |= {cause: np.minimum(lost[cause], real_us) for cause in _HOST}
         lost["host"] = (self._column("lost", "host") - self._overhead_us).clip(min=0)
-        return lost | self._extra_compute()
+        return lost
 
     def _extra_compute(self) -> dict[str, Times]:
         measured_us = (self._steps["compute_us"] - self._steps["copy_us"]).to_numpy()

@@ -169,8 +169,8 @@ def _paired(events: list[Event]) -> list[_Call]:
                 in_parts = call
         elif in_parts and runs_as == "all_reduce":
             call = in_parts
-        else:  # It was queued before the recording began.
-            call.launch_us, call.given = math.nan, _Inputs()
+        else:  # It was queued before the recording began, or by a torch without such operators.
+            call.given = _Inputs()
             calls.append(call)
         call.runs.append((event, inputs))
     return [call for call in calls if call.runs]
