@@ -52,7 +52,7 @@ def of_comparison(
         work, device = ("operators", "CPU") if before.on_cpu else ("kernels", "GPU")
         sentences.append(
             f"The same {work}, on the same shapes, take {pace:.2f}x as long after. Unless the "
-            f"change explains that, the {device}'s clock or its other load differed between the runs."
+            f"change explains that, the {device}'s clock or its other load was different."
         )
     if before.hardware != after.hardware:
         sentences.append(
