@@ -18,6 +18,7 @@ _FEATURES = (
     "overlapse.traces.command",
     "overlapse.hangs.command",
     "overlapse.comparing.command",
+    "overlapse.hangs.watch.command",
     "overlapse.sampling.command",
     "overlapse.latency.command",
     "overlapse.doctor.command",

@@ -1,4 +1,4 @@
-"""Python imports this at start-up in every process under `overlapse tune`, `apply` or `profile`.
+"""Python imports this at start-up in every process of a command that overlapse wraps.
 
 It arranges for overlapse to be loaded if the process calls `init_process_group`, and for no signal
 to be passed on that the job already has. A job may start any Python, so this file keeps to old
@@ -21,6 +21,7 @@ _C10D = "torch.distributed.distributed_c10d"
 _HOOKS = {  # The variable that a command sets, and its code for a rank.
     "_OVERLAPSE_OPTIONS": "overlapse.tuner.online.join",
     "_OVERLAPSE_PROFILE": "overlapse.capture.in_ranks",
+    "_OVERLAPSE_WATCH": "overlapse.hangs.watch.in_ranks",
 }
 _RANKS = {  # A launcher's names for the rank, and for the rank on its node.
     "RANK": "LOCAL_RANK",
@@ -69,14 +70,16 @@ def _load(name: str, spec: Any) -> None:
 
 def _load_overlapse() -> None:
     """The copy that started the job, which the job's own Python need not have installed."""
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("overlapse: the training script needs Python 3.11 or later")
     if "overlapse" not in sys.modules:
         init = os.path.join(os.path.dirname(os.path.dirname(_HERE)), "__init__.py")
         _load("overlapse", importlib.util.spec_from_file_location("overlapse", init))
 
 
 def _hooks() -> Any:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        if _ACTIVE != ["_OVERLAPSE_WATCH"]:
+            sys.exit("overlapse: the training script needs Python 3.11 or later")
+        return []
     _load_overlapse()
     return [importlib.import_module(_HOOKS[variable]) for variable in _ACTIVE]
 
@@ -122,7 +125,7 @@ class _Finder:
 
 
 def _start() -> None:
-    sharing = json.loads(os.environ[_ACTIVE[0]])["sharing"]
+    sharing = max((json.loads(os.environ[variable])["sharing"] for variable in _ACTIVE), key=len)
     for rank, local_rank in reversed(list(_RANKS.items())):  # torchrun's come last, and count.
         if sharing and local_rank in os.environ:
             os.environ[local_rank] = "0"  # Scripts ask for cuda:LOCAL_RANK, and there is one GPU.

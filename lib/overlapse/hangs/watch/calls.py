@@ -1,0 +1,150 @@
+"""Inside a rank: how far its collectives have come, and which of them it waits in."""
+
+import contextlib
+import functools
+import linecache
+import os
+import pickle
+import sys
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_c10d: Any = dist.distributed_c10d
+_native: Any = torch._C._distributed_c10d
+_SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_DUMPS = ("_dump_nccl_trace", "_dump_fr_trace")  # NCCL has a ring of its own.
+_LATEST, _LATEST_OF_A_GROUP = 100, 4  # Finished entries that are sent, of a ring's 2,000.
+_ANY_RANK = -1
+_transfers: weakref.WeakKeyDictionary[Any, tuple[str, int]] = weakref.WeakKeyDictionary()
+
+
+def turn_recorder_on() -> None:
+    """It is on by default from torch 2.11. From 2.8, the older name draws a warning."""
+    if torch.__version__ < "2.11" and not any(name in os.environ for name in _SIZE_VARIABLES):
+        os.environ[_SIZE_VARIABLES[torch.__version__ < "2.8"]] = "2000"
+
+
+@functools.cache
+def follow_transfers() -> None:
+    """Note the peer of each send and receive, for which gloo's recorder keeps no entry."""
+
+    def noting(call: Callable[..., Any], has_peer: bool) -> Callable[..., Any]:
+        @functools.wraps(call)
+        def transfer(group: Any, *arguments: Any, **keywords: Any) -> Any:
+            work = call(group, *arguments, **keywords)
+            with contextlib.suppress(TypeError, IndexError):
+                if arguments[0][0].is_cpu:
+                    _transfers[work] = group.group_name, arguments[1] if has_peer else _ANY_RANK
+            return work
+
+        return transfer
+
+    for name in ("send", "recv", "recv_anysource"):
+        call = getattr(dist.ProcessGroup, name)
+        setattr(dist.ProcessGroup, name, noting(call, name != "recv_anysource"))
+
+
+def started() -> int:
+    """How many calls the rank has made in the groups that it has now."""
+    count = 0
+    for group in list(_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError):  # A backend that does not count.
+            count += 1 + group._get_sequence_number_for_group()
+    return count
+
+
+def nccl_status() -> bytes:
+    """Changes as the GPU works off its queue, and with sends, which `started` leaves out."""
+    dump = getattr(_native, "_dump_nccl_trace_json", None)
+    return bytes(dump(False, False)) if dump else b""
+
+
+def _members() -> dict[str, list[int]]:
+    names, ranks = dict(_c10d._world.pg_names), dict(_c10d._world.pg_group_ranks)
+    return {name: list(ranks[group]) for group, name in names.items() if group in ranks}
+
+
+def _rings(members: dict[str, list[int]]) -> list[dict[str, Any]]:
+    """Short dumps of those in use. Without frames, for which torch imports 800 modules."""
+    dumps = [getattr(_native, name) for name in _DUMPS if hasattr(_native, name)]
+    rings = [pickle.loads(dump(True, False, False)) for dump in dumps]  # This process made them.
+    rings = [ring for ring in rings if ring.get("entries")] or rings[:1]
+    for ring in rings:
+        ring["entries"] = _recent(ring.get("entries", []))
+        described = dict(entry["process_group"] for entry in ring["entries"])
+        ring["pg_config"] = {  # gloo's own names no members.
+            name: {"name": name, "desc": described.get(name, ""), "ranks": str(ranks)}
+            for name, ranks in members.items()
+        }
+    return rings
+
+
+def _recent(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    kept, seen = [], Counter[str]()
+    for age, entry in enumerate(reversed(entries)):
+        seen[group := entry["process_group"][0]] += 1
+        if age < _LATEST or seen[group] <= _LATEST_OF_A_GROUP or not entry["retired"]:
+            kept.append(entry)
+    return kept[::-1]
+
+
+def snapshot(thread: int) -> dict[str, Any]:
+    """What only the rank itself can tell of the calls that a thread waits in."""
+    members, frame = _members(), sys._current_frames().get(thread)
+    frames = [f for f, _ in traceback.walk_stack(frame)] if frame else []
+    return {
+        "rings": _rings(members),
+        "blocked_on": _peers(members) if frames and _is_in_wait(frames[0]) else [],
+        "inside": _inside(frames, members),
+    }
+
+
+def after_failed_call(trace: TracebackType | None) -> dict[str, Any]:
+    """gloo records a collective that failed as finished, so the last one is opened again."""
+    rings = _rings(_members())
+    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(trace)]
+    is_transfer = bool({"send", "recv"} & set(names[-1:])) or bool(_transfers)
+    for ring in [] if is_transfer else rings:
+        if (entries := ring["entries"]) and entries[-1]["profiling_name"].startswith("gloo"):
+            entries[-1]["retired"], ring["pg_status"] = False, {}
+    return {"rings": rings, "blocked_on": [], "inside": {}}
+
+
+def _is_in_wait(frame: FrameType) -> bool:
+    """A rank that has posted a receive may be doing anything else."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    return not line or "wait" in line or frame.f_globals is vars(_c10d)
+
+
+def _peers(members: dict[str, list[int]]) -> list[int]:
+    peers = set()
+    for work, (name, peer) in list(_transfers.items()):
+        if name in members and not work.is_completed():
+            peers.update(members[name] if peer == _ANY_RANK else [members[name][peer]])
+    return sorted(peers - {dist.get_rank()}) if peers else []
+
+
+def _inside(frames: list[FrameType], members: dict[str, list[int]]) -> dict[str, Any]:
+    """The call of torch.distributed that the rank is in, if every member has to make it.
+
+    The recorder has no entry while a group is made, in a monitored barrier, or while NCCL connects
+    the ranks for a group's first collective.
+    """
+    own = [frame for frame in frames if frame.f_globals is vars(_c10d)]
+    if not own or own[0] is not frames[0]:
+        return {}
+    call, variables = own[-1].f_code.co_name, own[0].f_locals
+    if any(word in call for word in ("send", "recv", "destroy", "abort")):
+        return {}
+    if "global_ranks_in_group" in variables:
+        ranks = variables["global_ranks_in_group"] or members.get("0", [])
+        return {"call": call, "group": str(variables["group_name"]), "members": list(ranks)}
+    name = getattr(variables.get("group") or _c10d._world.default_pg, "group_name", "")
+    return {"call": call, "group": name, "members": members[name]} if name in members else {}

@@ -1,0 +1,179 @@
+"""Telling a hang from a pause, and what the user is told of either."""
+
+import socket
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from overlapse.core.commands import inert
+from overlapse.core.errors import say
+from overlapse.hangs import verdict
+from overlapse.hangs.blame import Diagnosis, blame
+from overlapse.hangs.evidence import Frame
+from overlapse.hangs.watch.failure import Ending, has_waited
+from overlapse.hangs.watch.options import Options
+from overlapse.hangs.watch.reports import Report, dumps_of, evidence_of, save
+from overlapse.hangs.watch.stacks import Stack
+from overlapse.hangs.wording import at, named, script_line, verb
+
+# For a rank that may be in one long call. It is half of NCCL's ten minutes in PyTorch.
+_PATIENCE_SECONDS, _PATIENCE_LIMITS = 300, 5
+_MOST_PLACES = 4
+_PROVEN = ("dead", "stopped", "exited", "mismatch")
+_LATE = ("absent", "silent")
+
+
+class Judge:
+    def __init__(self, options: Options) -> None:
+        self._options, self.host = options, socket.gethostname()
+        self.hang = ""  # The verdict's first sentence, until the job moves again.
+        self._has_spoken = False
+        self._details = ""  # Of a failure.
+        self._places: set[str] = set()  # Where the ranks are that hold up the job now.
+        self._pauses_s: dict[str, float] = {}  # The longest that has ended, for each place.
+
+    def restart(self) -> None:
+        self.hang, self._details, self._has_spoken, self._places = "", "", False, set()
+
+    def moved(self, quiet_s: float) -> None:
+        if self._has_spoken:
+            so = " So that was a pause, and no rank was at fault." * bool(self.hang)
+            say(f"the job moves again, after {quiet_s:.0f} s without a collective.{so}")
+        for place in self._places:
+            self._pauses_s[place] = max(quiet_s, self._pauses_s.get(place, 0))
+        self.restart()
+
+    def stalled(self, reports: Sequence[Report], size: int, quiet_s: float) -> None:
+        steps = max(report.steps for report in reports)
+        quiet = f"no collective for {quiet_s:.0f} s" + f", after {steps} steps" * (steps > 1)
+        if not all(report.joined for report in reports):
+            return self._note(f"{quiet}. {_still_joining(reports, size)}")
+        found = blame(evidence_of(dumps_of(reports, size)))
+        by_rank = {report.rank: report for report in reports}
+        if not found.waits.meetings:
+            return self._nobody_waits(reports, quiet, quiet_s)
+        late = [by_rank[r] for f in found.faults if f.kind in _LATE for r in f.ranks if r in by_rank]
+        busy = [report for report in late if self._is_busy(report, quiet_s)]
+        self._places = {_place(report.stack) for report in late}
+        if not any(fault.kind in _PROVEN for fault in found.faults):
+            if not late:
+                busy = [report for report in reports if self._may_end_it(report, found, quiet_s)]
+            if busy:  # One that is idle may be waiting for a busy one, as at a file's lock.
+                return self._pause(found, busy, quiet)
+            if {fault.kind for fault in found.faults} <= {"unheard"} and len(by_rank) < size:
+                return self._note(f"{quiet}. {_still_joining(reports, size)}")
+        dumps = dumps_of(reports, size, [report.rank for report in busy])
+        found = blame(evidence_of(dumps))
+        self.hang = inert(verdict.answer(found)[0])
+        told = [verdict.text(found), _other_threads(found, by_rank), save(dumps, self._options.out)]
+        return self._announce(f"the job hangs: {quiet}.", told)
+
+    def cut_off(self, reports: Sequence[Report], size: int, quiet_s: float, host: str) -> None:
+        """On a node that no longer hears from rank 0's."""
+        first = Report.of_silent_node(0, host, None)
+        dumps = dumps_of([first, *reports], size)
+        if waiting := [rank for rank in blame(evidence_of(dumps)).waiting if rank]:
+            self.hang = f"Look at {host}, the node of rank 0, which no longer answers."
+            told = f"{self.hang} Here on {self.host}, {named(waiting)} only {_wait(waiting)}."
+            lead = f"the job hangs: no collective for {quiet_s:.0f} s."
+            self._announce(lead, [told, save(dumps, self._options.out)])
+
+    def failed(self, reports: Sequence[Report], size: int, cause: Ending) -> None:
+        """Look behind a collective's error. Ranks that have died since are not its cause."""
+        alive = [replace(r, condition="running", detail="") for r in reports if r.rings]
+        dumps = dumps_of(alive, size)
+        found = blame(evidence_of(dumps))
+        is_explained = any(fault.kind == "mismatch" for fault in found.faults)
+        if is_explained or (has_waited(cause) and (found.culprits or found.suspects)):
+            self._details = f"{verdict.text(found)}\n\n{save(dumps, self._options.out)}"
+
+    def failure(self, cause: Ending | None, *, with_text: bool, with_host: bool) -> str:
+        if self.hang:
+            return f"it hung. {self.hang}"
+        sentence = cause.sentence(with_text=with_text, with_host=with_host) if cause else ""
+        return inert(sentence) + f"\n\n{self._details}" * bool(self._details and with_text)
+
+    def _is_patient(self, quiet_s: float) -> bool:
+        return quiet_s < max(_PATIENCE_SECONDS, _PATIENCE_LIMITS * self._options.stall_seconds)
+
+    def _is_busy(self, report: Report, quiet_s: float) -> bool:
+        return (
+            report.progress == "advancing"
+            or (report.progress == "patient" and self._is_patient(quiet_s))
+            or quiet_s < 2 * self._pauses_s.get(_place(report.stack), 0)
+        )
+
+    def _may_end_it(self, report: Report, found: Diagnosis, quiet_s: float) -> bool:
+        """Where all wait, a call may be slow, or a rank at work may not be waiting for its own."""
+        if any(fault.kind == "order" for fault in found.faults):
+            return report.progress == "advancing" and not report.transfers
+        return report.transfers and self._is_busy(report, quiet_s)
+
+    def _pause(self, found: Diagnosis, busy: Sequence[Report], quiet: str) -> None:
+        waiting = sorted(set(found.waiting) - {report.rank for report in busy})
+        others = f" {named(waiting).capitalize()} {_wait(waiting)}." if waiting else ""
+        if not self._places or not self._places <= self._pauses_s.keys():  # Once for each place.
+            self._note(f"a pause: {quiet}. {_whereabouts(busy)}{others} The watch goes on.")
+
+    def _nobody_waits(self, reports: Sequence[Report], quiet: str, quiet_s: float) -> None:
+        alive = [report for report in reports if report.condition != "exited"]
+        has_groups = any(ring["pg_config"] for report in alive for ring in report.rings)
+        self._places = {_place(report.stack) for report in alive}
+        is_over = not has_groups and all(report.condition == "running" for report in alive)
+        if not (is_over or any(self._is_busy(report, quiet_s) for report in alive)):
+            self._note(f"{quiet}, and no rank waits in one. {_whereabouts(alive)}")
+
+    def _note(self, text: str) -> None:
+        if not self._has_spoken:
+            say(inert(text))
+        self._has_spoken = True
+
+    def _announce(self, lead: str, parts: Sequence[str]) -> None:
+        then = "The job is left running. With --kill, it would be ended now."
+        if self._options.kill:
+            then = "Its ranks are being ended, as --kill asks."
+        say(f"{lead}\n" + "\n\n".join(filter(None, parts)) + f"\n{then}")
+        self._has_spoken = True
+
+
+def _wait(ranks: Sequence[int]) -> str:
+    return verb(ranks, "waits", "wait")
+
+
+def _frames(stack: Stack) -> list[Frame]:
+    return [Frame(*frame) for frame in stack]
+
+
+def _place(stack: Stack) -> str:
+    return str(script_line(_frames(stack)) or "")
+
+
+def _whereabouts(reports: Sequence[Report]) -> str:
+    alike = defaultdict(list)
+    for report in reports:
+        alike[report.detail + at(_frames(report.stack))].append(report.rank)
+    return " ".join(
+        f"{verb(ranks, 'R', 'Each of r')}{named(ranks)[1:]} {doing}."
+        for doing, ranks in list(alike.items())[:_MOST_PLACES]
+    )
+
+
+def _still_joining(reports: Sequence[Report], size: int) -> str:
+    inside = [report.rank for report in reports if not report.joined]
+    missing = sorted(set(range(size)) - {report.rank for report in reports})
+    sentences = [f"{named(inside).capitalize()} {_wait(inside)} in init_process_group."] if inside else []
+    if missing:
+        sentences.append(
+            f"Nothing has been heard of {named(missing)}: not yet in init_process_group, on a node "
+            "that cannot be reached, or not under overlapse."
+        )
+    return " ".join(sentences)
+
+
+def _other_threads(found: Diagnosis, by_rank: dict[int, Report]) -> str:
+    """The one that holds the GIL, or a lock, need not be the script's."""
+    lines = []
+    for rank in found.culprits[:1]:
+        own = [stack for stack in by_rank[rank].threads if "/lib/python" not in stack[0][0]]
+        lines += [f"Another thread of rank {rank} is at {_frames(stack)[0]}." for stack in own]
+    return inert("\n".join(list(dict.fromkeys(lines))[:_MOST_PLACES]))

@@ -1,0 +1,105 @@
+"""What the watchers saw of each rank, as evidence: for blame now, and for `overlapse hang` later."""
+
+import contextlib
+import itertools
+import json
+import shlex
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from overlapse.core.errors import OverlapseError
+from overlapse.core.files import write_whole
+from overlapse.hangs.evidence import Condition, Job
+from overlapse.hangs.flight_recorder import WATCHED, Dump, add_dump
+from overlapse.hangs.watch.activity import Progress
+from overlapse.hangs.watch.failure import Ending
+from overlapse.hangs.watch.stacks import Stack
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """It holds no variable, argument, line of source or error text, so it holds no secret."""
+
+    rank: int
+    host: str
+    condition: Condition | None
+    detail: str  # To follow "Rank 3".
+    progress: Progress = "stuck"
+    transfers: bool = False
+    joined: bool = True  # Its `init_process_group` has returned.
+    steps: int = 0
+    stack: Stack = field(default_factory=list)
+    stack_age_s: float = 0
+    threads: list[Stack] = field(default_factory=list)  # The others.
+    rings: list[Dump] = field(default_factory=list)
+    blocked_on: list[int] = field(default_factory=list)
+    inside: dict[str, Any] = field(default_factory=dict)  # A call that leaves no entry.
+
+    @classmethod
+    def of_silent_node(cls, rank: int, host: str, ending: Ending | None) -> Self:
+        if ending and ending.how in ("error", "death"):
+            detail = ending.predicate(with_text=False)
+            return cls(rank=rank, host=host, condition="dead", detail=detail, stack=ending.stack)
+        return cls(rank=rank, host=host, condition="silent", detail="its node does not answer")
+
+
+def dumps_of(reports: Sequence[Report], size: int, busy: Collection[int] = ()) -> dict[str, Dump]:
+    """By their files' names. `busy` ranks are at work, and not to blame for being late."""
+    entered = defaultdict(set)
+    for report in reports:
+        entered[report.inside.get("call"), report.inside.get("group")].add(report.rank)
+    dumps = {}
+    for report in reports:
+        blocked_on = report.blocked_on
+        if report.inside and not _has_unfinished(report):
+            there = entered[report.inside["call"], report.inside["group"]]
+            blocked_on = [rank for rank in report.inside["members"] if rank not in there]
+        names = ("rank", "host", "condition", "detail", "stack", "stack_age_s", "threads", "steps")
+        seen = {name: getattr(report, name) for name in names}
+        seen |= {"world_size": size, "blocked_on": blocked_on, "busy": report.rank in busy}
+        first, *others = report.rings or [{}]
+        dumps[f"rank_{report.rank}.json"] = first | {WATCHED: seen}
+        dumps |= {f"gloo_rank_{report.rank}.json": r | {WATCHED: {"rank": report.rank}} for r in others}
+    return dumps
+
+
+def _has_unfinished(report: Report) -> bool:
+    return any(not entry["retired"] for ring in report.rings for entry in ring["entries"])
+
+
+def evidence_of(dumps: dict[str, Dump]) -> Job:
+    job = Job()
+    for dump in dumps.values():
+        add_dump(job, dump[WATCHED]["rank"], dump)
+    return job
+
+
+def save(dumps: dict[str, Dump], out: str) -> str:
+    """To a new folder in `out`, or else in the temporary one. Returns a sentence that says where."""
+    problem = None
+    for parent in (out, tempfile.gettempdir()):
+        try:
+            folder = _new_folder(Path(parent))
+            for name, dump in dumps.items():
+                write_whole(folder / name, json.dumps(dump))
+        except (OSError, OverlapseError) as error:
+            problem = problem or error
+        else:
+            return f"The evidence is saved. To read it again: overlapse hang {shlex.quote(str(folder))}"
+    return f"The evidence could not be saved: {problem}"
+
+
+def _new_folder(parent: Path) -> Path:
+    name = time.strftime("hang-%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        folder = parent / (name if number == 1 else f"{name}-{number}")
+        parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder

@@ -1,0 +1,143 @@
+"""Running a command under the watch, as `watch`, `tune`, `apply` and `profile` all do."""
+
+import contextlib
+import json
+import os
+import secrets
+import shlex
+import signal
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from overlapse.core.errors import OverlapseError, say
+from overlapse.hangs.watch.failure import signal_name
+from overlapse.hangs.watch.options import (
+    STALL_SECONDS,
+    VARIABLE,
+    Message,
+    Options,
+    connect,
+    encoded,
+    start_watcher,
+)
+from overlapse.launch.signals import standing_in
+from overlapse.launch.wrap import (
+    rank_environment,
+    run_wrapped,
+    shared_gpu,
+    sharing_fields,
+    tell_of_sharing,
+)
+
+_OUTCOME_SECONDS = 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchedJob:
+    """How a command ended under the watch.
+
+    `failure` says which rank made it fail, and how. It is empty unless the job failed.
+    """
+
+    exit_status: int
+    failure: str = ""
+    _saved_failure: str = ""  # Without an error's own text, which may hold a secret.
+    _has_no_ranks: bool = False
+
+
+def watch(
+    command: str | Sequence[str],
+    *,
+    stall_seconds: float = STALL_SECONDS,
+    kill: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    ranks_per_gpu: int | None = None,
+    nccl_library: str | None = None,
+) -> WatchedJob:
+    """Run a training command and name the rank behind a hang, as `overlapse watch` does.
+
+    After `stall_seconds` without a collective, the verdict goes to standard error, and the evidence
+    to a new folder in `out`, by default ./runs. With `kill`, the ranks of a hung job are ended.
+    """
+    words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
+    if not words:
+        raise OverlapseError("the command is empty")
+    options = Options(stall_seconds=stall_seconds, kill=kill)
+    folder = Path(out or options.out).expanduser().absolute()
+    if files := [path for path in (folder, *folder.parents) if out and os.path.isfile(path)]:
+        raise OverlapseError(f"{files[0]} is a file. Name a folder for the evidence.")
+    shared = shared_gpu(words, ranks_per_gpu, nccl_library)
+    tell_of_sharing(shared)
+    if sys.platform != "linux":
+        say("the job runs unwatched, since the watch needs Linux.")
+    with standing_in(), rank_environment(shared, nccl_library) as for_ranks:
+        options = replace(options, sharing=sharing_fields(shared))
+        ended = run_watched(words, for_ranks, options, folder)
+        if ended._has_no_ranks and not ended.exit_status:
+            say(
+                "nothing was watched on this node, since no process here called "
+                "init_process_group. It must be Python 3.11 or later, and read PYTHONPATH; in a "
+                "container, run overlapse inside."
+            )
+    return ended
+
+
+def run_watched(
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    options: Options,
+    out: Path | None = None,
+    signals: list[int] | None = None,
+) -> WatchedJob:
+    """`run_wrapped` with the watch. If the job fails, the first line after its own says why."""
+    signals = [] if signals is None else signals
+    with _watching(replace(options, out=str((out or Path(options.out)).absolute()))) as active:
+        watch_variables = {VARIABLE: active.to_text()} if active else {}
+        status = run_wrapped(command, {**variables, **watch_variables}, signals)
+        outcome = _outcome(active, bool(status)) if active else {}
+    ended = WatchedJob(exit_status=status, _has_no_ranks=outcome.get("joined") is False)
+    was_stopped = set(signals) - {signal.SIGUSR1, signal.SIGUSR2} or status - 128 in signals
+    if not status or (was_stopped and not outcome.get("has_hung")):
+        return ended
+    lead = f"the job failed with status {status}"
+    if was_stopped:
+        lead = f"the job was ended by {signal_name(signals[-1])}"
+    shown, saved = (f"{lead}: {why}" if why else f"{lead}." for why in _causes(outcome))
+    say(shown)
+    return replace(ended, failure=shown, _saved_failure=saved)
+
+
+def _causes(outcome: Message) -> list[str]:
+    return [outcome.get("shown", ""), outcome.get("saved", "")]
+
+
+@contextlib.contextmanager
+def _watching(options: Options) -> Iterator[Options | None]:
+    """The options for the ranks. Inside another overlapse, its watch serves unless ours differs."""
+    is_plain = (options.stall_seconds, options.kill) == (STALL_SECONDS, False)
+    if VARIABLE in os.environ and is_plain:
+        outer = Options.from_text(os.environ[VARIABLE])
+        yield replace(outer, sharing=options.sharing or outer.sharing)
+        return
+    options, watcher = replace(options, name=secrets.token_hex(8)), None
+    if sys.platform != "linux":
+        options = replace(options, stall_seconds=0, kill=False)
+    if options.stall_seconds:
+        with contextlib.suppress(OSError):  # The ranks will try for themselves.
+            watcher = start_watcher(options, wrapped=True)
+    try:
+        yield options
+    finally:
+        if watcher:
+            with watcher:
+                watcher.kill()
+
+
+def _outcome(options: Options, failed: bool) -> Message:
+    with contextlib.suppress(OSError, ValueError), connect(options, _OUTCOME_SECONDS) as watcher:
+        watcher.sendall(encoded({"failed": failed}))
+        with watcher.makefile("rb") as answer:
+            return dict(json.loads(answer.readline()))
+    return {}
