@@ -7,7 +7,9 @@ goes unwatched.
 import atexit
 import contextlib
 import ctypes
+import functools
 import json
+import multiprocessing.util
 import os
 import re
 import select
@@ -90,10 +92,14 @@ class _Reporter:
         self._errand: threading.Thread | None = None
         self._steps = self._moves = self._started = 0
         self._status = b""
+        self._leaving: tuple[int, BaseException | None] = 0, None
         self._hand_over_memory()
         sys.excepthook = self._excepthook(sys.excepthook)
         StepHook(self._count_step)
+        sys.exit = self._exit(sys.exit)
         atexit.register(self._at_exit)
+        if multiprocessing.parent_process():  # A forked one ends without atexit.
+            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
         os.register_at_fork(after_in_child=self._in_child)
         threading.Thread(target=self._run, name="overlapse-watch", daemon=True).start()
 
@@ -204,6 +210,18 @@ class _Reporter:
 
         return excepthook
 
+    def _exit(self, before: Any) -> Any:
+        """Hydra and torch.multiprocessing catch a script's error, and exit in its place."""
+
+        @functools.wraps(before)
+        def exit(status: Any = None, /) -> Any:
+            if threading.get_ident() == self._script:
+                code = status if isinstance(status, int) else int(status is not None)
+                self._leaving = code, sys.exception() if code else None
+            return before(status)
+
+        return exit
+
     def _tell_error(self, error: BaseException, trace: TracebackType | None) -> None:
         frames = list(traceback.walk_tb(trace))[::-1][:MOST_FRAMES]
         text = next(iter(str(error).strip().splitlines()), "")[:400]
@@ -225,8 +243,11 @@ class _Reporter:
         if os.getpid() != self._pid:
             return
         with contextlib.suppress(Exception):
+            code, error = self._leaving
+            if isinstance(error, Exception):
+                self._tell_error(error, error.__traceback__)
             moves = self._moves + (calls.started() > self._started)
-            self._send(kind="exit", moves=moves, steps=self._step_count)
+            self._send(kind="exit", code=code, moves=moves, steps=self._step_count)
         self._ended = True
         if self._busy.acquire(timeout=_PATIENCE_SECONDS):
             self._busy.release()

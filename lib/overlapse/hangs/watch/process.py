@@ -72,7 +72,7 @@ class Process:
         elif kind == "snapshot" and not (self._ending and self._answered.is_set()):
             self._snapshot = message
             self._answered.set()
-        elif kind == "error":
+        elif kind == "error" and not self._ending:
             self._stack = [tuple(frame) for frame in message["stack"]]
             self._answered.clear()
             self._end(
@@ -82,7 +82,7 @@ class Process:
                 stack=self._stack,
             )
         elif kind == "exit" and not self._ending:
-            self._end("exit")
+            self._end("exit", code=message["code"])
 
     def _end(self, how: Any, **facts: Any) -> None:
         host = socket.gethostname()
