@@ -88,7 +88,7 @@ class _Reporter:
         self._options, self._pid, self._script = options, os.getpid(), threading.get_ident()
         self._socket = _connect(options)
         self._busy = threading.RLock()  # Held around each message, and each look into torch.
-        self._ended = False
+        self._ended = self._has_told_error = False
         self._errand: threading.Thread | None = None
         self._steps = self._moves = self._started = 0
         self._status = b""
@@ -223,6 +223,7 @@ class _Reporter:
         return exit
 
     def _tell_error(self, error: BaseException, trace: TracebackType | None) -> None:
+        self._has_told_error = True
         frames = list(traceback.walk_tb(trace))[::-1][:MOST_FRAMES]
         text = next(iter(str(error).strip().splitlines()), "")[:400]
         is_torchs = type(error) is RuntimeError or isinstance(error, dist.DistError)
@@ -244,7 +245,8 @@ class _Reporter:
             return
         with contextlib.suppress(Exception):
             code, error = self._leaving
-            if isinstance(error, Exception):
+            error = error or getattr(sys, "last_value", None)  # The script may have its own hook.
+            if isinstance(error, Exception) and not self._has_told_error:
                 self._tell_error(error, error.__traceback__)
             moves = self._moves + (calls.started() > self._started)
             self._send(kind="exit", code=code, moves=moves, steps=self._step_count)
