@@ -140,7 +140,9 @@ def train(rank: int, arguments: argparse.Namespace) -> None:
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     for step in range(STEPS):
-        kinds = dict(zip(arguments.ranks, arguments.kinds, strict=True)) if step == WRONG_STEP else {}
+        kinds = (
+            dict(zip(arguments.ranks, arguments.kinds, strict=True)) if step == WRONG_STEP else {}
+        )
         wrong = "nap" if "everyone" in kinds.values() else kinds.get(rank, "")
         if wrong:
             os.write(1, f"rank {rank} begins at {time.time()}\n".encode())

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from overlapse.core.errors import OverlapseError as OverlapseError
     from overlapse.core.parameters import check_parameters as check_parameters
     from overlapse.hangs.analysis import HangAnalysis as HangAnalysis
+    from overlapse.hangs.watch.wrap import WatchedJob as WatchedJob
+    from overlapse.hangs.watch.wrap import watch as watch
     from overlapse.latency.model import LatencyModel as LatencyModel
     from overlapse.latency.model import fit_latency as fit_latency
     from overlapse.latency.regressors import Regressors as Regressors
@@ -66,6 +68,7 @@ else:
         "core.errors": ["LaunchError", "OverlapseError"],
         "core.parameters": ["check_parameters"],
         "hangs.analysis": ["HangAnalysis"],
+        "hangs.watch.wrap": ["WatchedJob", "watch"],
         "latency.model": ["LatencyModel", "fit_latency"],
         "latency.regressors": ["Regressors"],
         "latency.what_if": ["StepPrediction"],

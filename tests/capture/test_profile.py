@@ -212,7 +212,7 @@ def test_what_a_failed_job_left_is_analysed_and_can_be_again(capfd):
     assert f"Workload: {Path('run/workload.json').absolute()}" in printed
     assert len(pd.read_csv("run/collectives.csv")) == 48
     assert pd.read_csv("run/debug.csv")["channels"].tolist() == [2]
-    assert "The command ended with status 3." in Path("run/report.html").read_text()
+    assert "The job failed with status 3." in Path("run/report.html").read_text()
     assert TraceAnalysis("run").problems() == TraceAnalysis().problems()
 
     before = manifest("run")

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 from overlapse.capture.options import PATTERNS, TOOLS, Window
 from overlapse.core.commands import Commands, show
 from overlapse.core.errors import OverlapseError, tell
+from overlapse.hangs.watch.options import add_arguments
 
 if TYPE_CHECKING:
     from overlapse.capture.result import Profile
 
-_PLANNED = ("tools", "out", "skip", "steps", "nccl_path", "nccl_library")
+_PLANNED = ("tools", "out", "skip", "steps", "nccl_path", "nccl_library", "stall_seconds", "kill")
 
 
 def _profile(arguments: argparse.Namespace) -> int:
@@ -29,7 +30,7 @@ def _profile(arguments: argparse.Namespace) -> int:
         return int(any(row["status"] == "failed" for row in rows))
     result = profile(command, **options, ranks_per_gpu=ranks_per_gpu, report=report)
     if this_task().number == 0:
-        tell(_summary(result, report))
+        tell(_summary(result, report, has_run=True))
     return result.exit_status
 
 
@@ -45,10 +46,13 @@ def _analyse_saved(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _summary(result: "Profile", report: bool) -> str:
+def _summary(result: "Profile", report: bool, has_run: bool = False) -> str:
     from overlapse.traces.folder import REPORT, WORKLOAD
 
     problems, findings, ending = result.problems(), result.findings(), []
+    has_failed = has_run and any(problem.startswith("The job ") for problem in problems[:1])
+    if has_failed:  # The first line has said so, and findings would read as a healthy job's.
+        problems = problems[1:]
     if result.analysis:
         from overlapse.traces.analysis import fewer
         from overlapse.traces.findings import printed
@@ -56,7 +60,7 @@ def _summary(result: "Profile", report: bool) -> str:
         problems = fewer(problems)
         findings = printed(result.analysis.table("steps"), findings)
     if result.captured:
-        ending = ["", *findings] if findings else []
+        ending = ["", *findings] if findings and not has_failed else []
         ending += ["", f"Captured with {', '.join(result.captured)}: {result.out}"]
     if result.analysis and report:
         ending.append(f"Report: {result.out / REPORT}")
@@ -123,6 +127,7 @@ def add(command: Commands) -> None:
         metavar="N",
         help="let N ranks share one GPU (default: with one GPU, torchrun's --nproc-per-node)",
     )
+    add_arguments(profile)
     profile.add_argument("--nccl-library", metavar="FILE", help="a libnccl.so.2 to preload")
     profile.add_argument(
         "--no-report", dest="report", action="store_false", help="only tables and the timeline"

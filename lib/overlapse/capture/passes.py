@@ -24,7 +24,9 @@ from overlapse.core.machine import Machine
 from overlapse.core.redaction import harmless_command, nccl_variables
 from overlapse.core.runs import PROFILE_MARK, RESULTS_MARK, fresh_path_or_name, make_folder
 from overlapse.core.version import __version__
-from overlapse.launch.wrap import rank_environment, run_wrapped, sharing_fields
+from overlapse.hangs.watch.options import Watch
+from overlapse.hangs.watch.wrap import run_watched
+from overlapse.launch.wrap import rank_environment, sharing_fields
 from overlapse.traces.folder import Folder
 
 FORMAT = 1
@@ -108,6 +110,7 @@ class Plan:
     window: Window
     task: Task
     nccl_library: str | None
+    watch: Watch
     shared: Machine | None = None
 
 
@@ -121,6 +124,7 @@ class Capture:
     plan: Plan
     passes: list[dict[str, Any]] = field(default_factory=list)
     status: int = 0
+    failure: str = ""  # The user has been told of it.
     stopped: bool = False  # By a signal, whatever the status.
     problems: list[str] = field(default_factory=list)
     unwritten: bool = False
@@ -233,7 +237,8 @@ def _run_passes(capture: Capture) -> None:
             if len(planned) > 1 and plan.task.number == 0:
                 say(f"pass {number} of {len(planned)}: {', '.join(tools)}")
             variables = _variables(capture, tools) | for_ranks
-            status = run_wrapped(capture.command, variables, signals)
+            job = run_watched(capture.command, variables, plan.watch, capture.path, signals)
+            status, capture.failure = job.exit_status, job.saved_failure
             capture.status, capture.stopped = meeting.after_pass(status, bool(signals))
             nccl = nccl_variables(os.environ | variables)
             capture.passes += [

@@ -72,6 +72,8 @@ class Outcome:
 
 def outcome_of(capture: Capture) -> Outcome:
     problems = [f"The command ended with status {capture.status}."] if capture.status else []
+    if capture.failure:
+        problems = [capture.failure]
     problems += [*capture.problems, *told(capture.scratch, "problem")]
     problems += told(capture.scratch, "empty")
     ran = [tool for done in capture.passes for tool in done["tools"]]

@@ -20,6 +20,7 @@ from overlapse.core.delimited import no_formula
 from overlapse.core.errors import OverlapseError, no_report, say
 from overlapse.core.files import write_whole
 from overlapse.core.runs import PROFILE_MARK, RESULTS_MARK, make_folder
+from overlapse.hangs.watch.options import Watch
 from overlapse.launch.detect import detect, library_file
 from overlapse.launch.signals import standing_in
 from overlapse.launch.torchrun import ON_LOOPBACK
@@ -46,17 +47,20 @@ def profile(
     ranks_per_gpu: int | None = None,
     nccl_library: str | None = None,
     report: bool = True,
+    stall_seconds: float = Watch.stall_seconds,
+    kill: bool = Watch.kill,
 ) -> Profile:
     """Capture a command's traces and analyse them, as `overlapse profile` does.
 
     `tools` are any of torch, inspector, example and debug. With both plugins the command runs
     twice. They are looked for under `nccl_path`, by default $NCCL_PATH. PyTorch's profiler records
-    `steps` steps after the first `skip`; 0 steps is all the rest.
+    `steps` steps after the first `skip`; 0 steps is all the rest. `stall_seconds` and `kill` are
+    those of `watch`.
     """
     words = _words(command)
     if not words:
         raise OverlapseError("the command is empty")
-    plan = plan_of(tools, out, skip, steps, nccl_path, nccl_library)
+    plan = plan_of(tools, out, skip, steps, nccl_path, nccl_library, stall_seconds, kill)
     plan = replace(plan, shared=shared_gpu(words, ranks_per_gpu, plan.nccl_library))
     with standing_in(), own_folder(plan, [PROFILE_MARK, RESULTS_MARK, LOG_TABLE, *TOOLS]) as path:
         tell_of_sharing(plan.shared)
@@ -76,6 +80,8 @@ def profile_patterns(
     ranks_per_gpu: int | None = None,
     nccl_library: str | None = None,
     report: bool = True,
+    stall_seconds: float = Watch.stall_seconds,
+    kill: bool = Watch.kill,
 ) -> pd.DataFrame:
     """Profile built-in patterns, each into a folder of its own. The options are `profile`'s.
 
@@ -85,7 +91,7 @@ def profile_patterns(
     """
     import pandas as pd
 
-    plan = plan_of(tools, out, skip, steps, nccl_path, nccl_library)
+    plan = plan_of(tools, out, skip, steps, nccl_path, nccl_library, stall_seconds, kill)
     return pd.DataFrame(run_patterns(patterns, launcher or [], plan, ranks_per_gpu, report))
 
 
@@ -96,6 +102,8 @@ def plan_of(
     steps: int,
     nccl_path: PathLike | None,
     nccl_library: str | None,
+    stall_seconds: float,
+    kill: bool,
 ) -> Plan:
     task, names = this_task(), _chosen(tools, TOOLS, "tool")
     if not out and task.launch:  # Tasks on several nodes would each read another time.
@@ -107,6 +115,7 @@ def plan_of(
         plugins={name: Plugin(name, nccl_path) for name in names if name in PLUGINS},
         task=task,
         nccl_library=nccl_library and library_file(nccl_library),
+        watch=Watch(stall_seconds=stall_seconds, kill=kill),
     )
 
 

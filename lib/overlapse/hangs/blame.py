@@ -232,7 +232,7 @@ class _Inquiry:
         alike: dict[tuple[Kind, Meeting, str, str], list[int]] = defaultdict(list)
         for number, meeting in self._missed.items():
             rank = self._job.ranks[number]
-            if number in self._blamed:
+            if number in self._blamed or rank.busy:
                 continue
             if rank.condition == "silent":
                 unseen = "" if rank.stack else "only its connection to the watch may be at fault"

@@ -69,6 +69,7 @@ class Rank:
     hides_transfers: bool = False  # It uses gloo's send and receive, which leave no entry.
     timed_out: bool = False  # Or lost its peer, in a call that its log does not name.
     doubt: str = ""  # Why its absence from a call would prove no fault.
+    busy: bool = False  # It was seen at work, so it is late and not at fault.
     condition: Condition | None = None
     detail: str = ""  # Words to follow its name, such as "was killed by SIGKILL".
     host: str = ""

@@ -164,6 +164,7 @@ def _add_watched(job: Job, rank: Rank, seen: dict[str, Any]) -> None:
         raise ValueError("the condition is unknown")
     rank.condition = seen.get("condition") or rank.condition
     rank.detail = _text(seen.get("detail") or rank.detail, "detail")
+    rank.busy |= seen.get("busy") is True
     rank.host = _text(seen.get("host") or rank.host, "host")
     rank.stack = [_frame(*frame) for frame in seen.get("stack") or ()] or rank.stack
     rank.blocked_on = _rank_numbers(seen.get("blocked_on") or rank.blocked_on, "blocked_on")

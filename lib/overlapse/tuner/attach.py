@@ -9,9 +9,10 @@ from typing import NamedTuple
 from overlapse.core.collectives import format_size
 from overlapse.core.errors import OverlapseError, say
 from overlapse.core.machine import overrides
+from overlapse.hangs.watch.options import Watch
+from overlapse.hangs.watch.wrap import run_watched
 from overlapse.launch.wrap import (
     rank_environment,
-    run_wrapped,
     shared_gpu,
     sharing_fields,
     tell_of_sharing,
@@ -27,12 +28,14 @@ class Ended(NamedTuple):
     status: int
     joined: bool  # Whether a rank on this node called init_process_group.
     owner: str  # What rank 0 writes to the manifest, if this command started it.
+    failure: str  # Fit to be saved. The user has been told of it.
 
 
 def run_attached(
     command: Sequence[str],
     *,
     policy_file: str | os.PathLike[str] | None,
+    watch: Watch,
     effort: Effort | None = None,
     out: Path | None = None,
     resume: bool = False,
@@ -57,8 +60,9 @@ def run_attached(
             sharing=sharing_fields(shared),
         )
         variables |= for_ranks | {VARIABLE: options.to_text()}
-        status = run_wrapped(command, variables)
-        return Ended(status, Path(scratch, "joined").exists(), Path(scratch).name)
+        job = run_watched(command, variables, watch, out)
+        joined = Path(scratch, "joined").exists()
+        return Ended(job.exit_status, joined, Path(scratch).name, job.saved_failure)
 
 
 def _plugin_variables(policy_file: str | os.PathLike[str] | None) -> dict[str, str]:

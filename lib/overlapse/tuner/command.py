@@ -5,6 +5,7 @@ import dataclasses
 
 from overlapse.core.commands import Commands
 from overlapse.core.errors import say
+from overlapse.hangs.watch.options import add_arguments, watch_of
 from overlapse.tuner.options import STRATEGIES, Effort
 
 
@@ -15,6 +16,7 @@ def _tune(arguments: argparse.Namespace) -> int:
     status, _ = tune_command(
         arguments.command,
         effort,
+        watch_of(arguments),
         arguments.out,
         arguments.start,
         arguments.resume,
@@ -30,6 +32,7 @@ def _apply(arguments: argparse.Namespace) -> int:
     ended = run_attached(
         arguments.command,
         policy_file=arguments.policy,
+        watch=watch_of(arguments),
         ranks_per_gpu=arguments.ranks_per_gpu,
         nccl_library=arguments.nccl_library,
     )
@@ -112,6 +115,7 @@ def add(command: Commands) -> None:
         "policy", metavar="POLICY", help="a policy.conf, its run folder, or NVIDIA's CSV format"
     )
     for job in (tune, apply):
+        add_arguments(job)
         job.add_argument(
             "--ranks-per-gpu",
             type=int,

@@ -51,8 +51,30 @@ class Outcome:
         ends = [block["step"] + block["steps"] for block in self.blocks]
         return int(max([0, *ends, *(decision["step"] for decision in self.decisions)]))
 
+    @property
+    def steps_made(self) -> str:
+        """A rank 0 that is killed has logged only the blocks that it finished."""
+        has_counted = [d["event"] for d in self.events("start", "end")][-1:] == ["end"]
+        return f"{self.steps} steps" if has_counted else f"at least {self.steps} steps"
+
+    @property
+    def failure(self) -> str:
+        entry = self._run.parts()[PART]
+        return str((entry.get("exit_status") and entry.get("failure")) or "")
+
     def answer(self) -> dict[str, str]:
         """The closing lines by their labels, for the terminal and the top of the report."""
+        return {"Failed": self.failure} | self.salvage() if self.failure else self._result()
+
+    def salvage(self) -> dict[str, str]:
+        """Of a job that failed: the policy that it had confirmed by then, if any."""
+        if [d["event"] for d in self.events(*VERDICTS)][-1:] != ["adopt"]:
+            return {}
+        lines = self._result()
+        kept = {label: lines[label] for label in ("Changes", "To use it") if label in lines}
+        return {"Before it failed": f"It had confirmed a policy: {lines['Speed-up']}"} | kept
+
+    def _result(self) -> dict[str, str]:
         policy = read_policy(self._run.policy_file)
         last = self.events(*VERDICTS)[-1:]
         adopted = last[0] if last and last[0]["event"] == "adopt" else {}
@@ -116,4 +138,6 @@ class Outcome:
         met = max([0, *(block["step"] for block in self.blocks)])
         if len([d for d in self.events("missed") if d["step"] > met]) > 1:
             return f"{keep}: the ranks stopped ending their steps together after step {met}."
+        if self.steps_made.startswith("at least"):
+            return f"{keep}: no policy was confirmed in the steps that were logged."
         return f"{keep}: the job's {self.steps} steps were too few to confirm a policy."

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from overlapse.core.claims import is_contested, job_folders
 from overlapse.core.errors import LaunchError, OverlapseError, labelled, no_report, say, tell
 from overlapse.core.runs import Run, fresh_path_or_name, make_folder
+from overlapse.hangs.watch.options import Watch
 from overlapse.launch.signals import standing_in
 from overlapse.tuner.attach import Ended, run_attached
 from overlapse.tuner.online.journal import PART
@@ -40,6 +41,8 @@ def tune(
     probe: bool = Effort.probe,
     seed: int = Effort.seed,
     resume: bool = False,
+    stall_seconds: float = Watch.stall_seconds,
+    kill: bool = Watch.kill,
     ranks_per_gpu: int | None = None,
     nccl_library: str | None = None,
 ) -> TunedJob:
@@ -50,7 +53,7 @@ def tune(
     `recheck` steps. `start` is a policy file to begin with. `reduce_once` allows the knob of that
     name, `skip` names knobs to leave alone, and `probe` chooses NCCL's launch-time variables. The
     result's `exit_status` is the command's; if rank 0 left no result on this node, LaunchError says
-    why.
+    why. `stall_seconds` and `kill` are those of `watch`.
     """
     words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
     if not words:
@@ -66,7 +69,10 @@ def tune(
         probe=probe,
         seed=seed,
     )
-    status, result = tune_command(words, effort, out, start, resume, ranks_per_gpu, nccl_library)
+    watch = Watch(stall_seconds=stall_seconds, kill=kill)
+    status, result = tune_command(
+        words, effort, watch, out, start, resume, ranks_per_gpu, nccl_library
+    )
     if isinstance(result, str):
         raise LaunchError(f"the command ended with status {status}, and {result}")
     return result
@@ -75,6 +81,7 @@ def tune(
 def tune_command(
     command: Sequence[str],
     effort: Effort,
+    watch: Watch,
     out: PathLike | None,
     start: PathLike | None,
     resume: bool,
@@ -92,6 +99,7 @@ def tune_command(
             ended = run_attached(
                 command,
                 policy_file=start,
+                watch=watch,
                 effort=effort,
                 out=path,
                 resume=resume,
@@ -147,7 +155,7 @@ def redraw_job(source: Run, run: Run) -> None:
 def _result(out: Path, ended: Ended) -> TunedJob | str:
     if run := _written_by(ended.owner, out):
         try:
-            return _report(run, ended.status)
+            return _report(run, ended)
         except Exception as error:  # The command's own status matters more.
             return no_report(error, "run", "--from", run.path, "--out", run.path)
     if ended.joined:
@@ -156,7 +164,7 @@ def _result(out: Path, ended: Ended) -> TunedJob | str:
             "to start."
         )
     if ended.status:
-        return "the command failed, and no process here called init_process_group."
+        return "no process here called init_process_group."
     return (
         "no step was ever seen, since no process here called init_process_group. It must be "
         "a Python that reads PYTHONPATH; in a container, run overlapse inside."
@@ -171,12 +179,14 @@ def _written_by(owner: str, out: Path) -> Run | None:
     return None
 
 
-def _report(run: Run, status: int) -> TunedJob:
+def _report(run: Run, ended: Ended) -> TunedJob:
     try:
-        run.record(PART, status="complete", exit_status=status)
+        run.record(PART, status="complete", exit_status=ended.status, failure=ended.failure)
     finally:  # On a full disk, these lines are all that the user gets.
         hardware = {"Hardware": run.parts()[PART]["hardware"]}
-        tell(f"\n{labelled(hardware | Outcome(run).answer())}")
+        outcome = Outcome(run)
+        if lines := (outcome.salvage() if ended.failure else hardware | outcome.answer()):
+            tell(f"\n{labelled(lines)}")
     from overlapse.tuner.tuned_job import TunedJob
 
     job = TunedJob(run.path)

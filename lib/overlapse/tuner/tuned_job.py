@@ -114,6 +114,8 @@ class TunedJob(Results):
     def _lead(self) -> str:
         policy, adopted = self.policy, self._adopted()
         where = f"The job ran on {self.hardware}."
+        if self._outcome.failure:
+            return f"{self._outcome.failure} {where}"
         if not adopted:
             if policy.variables and not (policy.rules or policy.knobs):
                 return (
@@ -152,7 +154,7 @@ class TunedJob(Results):
     def _findings(self) -> list[str]:
         status, blocks = self.exit_status, self._blocks
         ending = "has not been seen to end" if status is None else f"ended with status {status}"
-        findings = [self._reply(), f"The job made {self._outcome.steps} steps and {ending}."]
+        findings = [self._reply(), f"The job made {self._outcome.steps_made} and {ending}."]
         findings += [d["text"] for d in self._events("step")[:1] + self._events("note")[:3]]
         for stage, words in (
             ("settled", "Once the tuner had settled on a policy, a"),

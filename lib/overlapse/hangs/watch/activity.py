@@ -23,11 +23,15 @@ _LIBRARY_PHASES = {
         r"/torch/(_dynamo/convert_frame|_inductor/(compile_fx|async_compile)|utils/cpp_extension)"
         r"|/triton/(compiler/|runtime/(autotuner|build))"
     ),
-    "is at a checkpoint": re.compile(r"/torch/(serialization|distributed/checkpoint/)|/safetensors/"),
+    "is at a checkpoint": re.compile(
+        r"/torch/(serialization|distributed/checkpoint/)|/safetensors/"
+    ),
 }
 _FUNCTION_PHASES = {
     "is compiling": re.compile(r"(?<![a-z])compil(e|ing|ation)(?![a-z])"),
-    "is at a checkpoint": re.compile(r"(?<![a-z])(checkpoints?|ckpt|sav(e|ing))(?![a-z]|.*forward)"),
+    "is at a checkpoint": re.compile(
+        r"(?<![a-z])(checkpoints?|ckpt|sav(e|ing))(?![a-z]|.*forward)"
+    ),
     "is evaluating": re.compile(r"(?<![a-z])(eval(uat[a-z]+)?|val(idat[a-z]+)?)(?![a-z])"),
 }
 

@@ -12,7 +12,7 @@ from overlapse.hangs.wording import script_line
 
 # An error `from a peer` is that of a collective. `death` is an end that Python had no part in.
 How = Literal["error", "from a peer", "exit", "death", "lost"]
-_CAUSES = {
+_CAUSES: dict[int, str] = {
     signal.SIGKILL: ", as when memory runs out",
     signal.SIGABRT: ", as when gloo is sent more data than it expects, or NCCL's watchdog gives up",
 }

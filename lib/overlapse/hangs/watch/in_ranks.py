@@ -29,7 +29,7 @@ from overlapse.hangs.watch import calls
 from overlapse.hangs.watch.options import (
     VARIABLE,
     Message,
-    Options,
+    Watch,
     connect,
     encoded,
     start_watcher,
@@ -71,8 +71,8 @@ def leave() -> None:
     """The watch goes on, since `destroy_process_group` can hang as well."""
 
 
-def _options() -> Options:
-    return Options.from_text(os.environ[VARIABLE])
+def _options() -> Watch:
+    return Watch.from_text(os.environ[VARIABLE])
 
 
 def _introduce(rank: int, ranks: int, store: Any) -> None:
@@ -84,7 +84,7 @@ def _introduce(rank: int, ranks: int, store: Any) -> None:
 
 
 class _Reporter:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Watch) -> None:
         self._options, self._pid, self._script = options, os.getpid(), threading.get_ident()
         self._socket = _connect(options)
         self._busy = threading.RLock()  # Held around each message, and each look into torch.
@@ -263,7 +263,7 @@ class _Reporter:
         self._socket.close()
 
 
-def _connect(options: Options) -> socket.socket:
+def _connect(options: Watch) -> socket.socket:
     """A launcher such as srun puts ranks on nodes where no overlapse runs. One starts a watcher."""
     with contextlib.suppress(OSError):
         return connect(options, _PATIENCE_SECONDS)

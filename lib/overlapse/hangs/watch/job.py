@@ -12,10 +12,10 @@ from typing import Any
 from overlapse.hangs.watch.activity import Processes
 from overlapse.hangs.watch.failure import Ending, first_cause
 from overlapse.hangs.watch.judge import Judge
-from overlapse.hangs.watch.reports import Report
 from overlapse.hangs.watch.link import Channel, Door, follow
-from overlapse.hangs.watch.options import Message, Options
+from overlapse.hangs.watch.options import Message, Watch
 from overlapse.hangs.watch.process import ANSWER_SECONDS, Process
+from overlapse.hangs.watch.reports import Report
 
 _LINK_SECONDS = 2  # On top of the time that a node's ranks have to answer.
 _JOINING_SECONDS = 2  # For ranks whose launcher does not say how many of them are on this node.
@@ -35,7 +35,7 @@ class _Peer:
 
 
 class Job:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Watch) -> None:
         self._options, self.judge = options, Judge(options)
         self.processes: list[Process] = []
         self._endings: dict[int, tuple[float, Ending]] = {}

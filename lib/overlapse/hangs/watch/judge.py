@@ -11,10 +11,10 @@ from overlapse.hangs import verdict
 from overlapse.hangs.blame import Diagnosis, blame
 from overlapse.hangs.evidence import Frame
 from overlapse.hangs.watch.failure import Ending, has_waited
-from overlapse.hangs.watch.options import Options
+from overlapse.hangs.watch.options import Watch
 from overlapse.hangs.watch.reports import Report, dumps_of, evidence_of, save
 from overlapse.hangs.watch.stacks import Stack
-from overlapse.hangs.wording import at, named, script_line, verb
+from overlapse.hangs.wording import at, listed, named, script_line, verb
 
 # For a rank that may be in one long call. It is half of NCCL's ten minutes in PyTorch.
 _PATIENCE_SECONDS, _PATIENCE_LIMITS = 300, 5
@@ -24,7 +24,7 @@ _LATE = ("absent", "silent")
 
 
 class Judge:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Watch) -> None:
         self._options, self.host = options, socket.gethostname()
         self.hang = ""  # The verdict's first sentence, until the job moves again.
         self._has_spoken = False
@@ -52,7 +52,9 @@ class Judge:
         by_rank = {report.rank: report for report in reports}
         if not found.waits.meetings:
             return self._nobody_waits(reports, quiet, quiet_s)
-        late = [by_rank[r] for f in found.faults if f.kind in _LATE for r in f.ranks if r in by_rank]
+        late = [
+            by_rank[r] for f in found.faults if f.kind in _LATE for r in f.ranks if r in by_rank
+        ]
         busy = [report for report in late if self._is_busy(report, quiet_s)]
         self._places = {_place(report.stack) for report in late}
         if not any(fault.kind in _PROVEN for fault in found.faults):
@@ -65,7 +67,7 @@ class Judge:
         dumps = dumps_of(reports, size, [report.rank for report in busy])
         found = blame(evidence_of(dumps))
         self.hang = inert(verdict.answer(found)[0])
-        told = [verdict.text(found), _other_threads(found, by_rank), save(dumps, self._options.out)]
+        told = [verdict.text(found), _processes(found, by_rank), save(dumps, self._options.out)]
         return self._announce(f"the job hangs: {quiet}.", told)
 
     def cut_off(self, reports: Sequence[Report], size: int, quiet_s: float, host: str) -> None:
@@ -161,7 +163,9 @@ def _whereabouts(reports: Sequence[Report]) -> str:
 def _still_joining(reports: Sequence[Report], size: int) -> str:
     inside = [report.rank for report in reports if not report.joined]
     missing = sorted(set(range(size)) - {report.rank for report in reports})
-    sentences = [f"{named(inside).capitalize()} {_wait(inside)} in init_process_group."] if inside else []
+    sentences = (
+        [f"{named(inside).capitalize()} {_wait(inside)} in init_process_group."] if inside else []
+    )
     if missing:
         sentences.append(
             f"Nothing has been heard of {named(missing)}: not yet in init_process_group, on a node "
@@ -170,10 +174,13 @@ def _still_joining(reports: Sequence[Report], size: int) -> str:
     return " ".join(sentences)
 
 
-def _other_threads(found: Diagnosis, by_rank: dict[int, Report]) -> str:
-    """The one that holds the GIL, or a lock, need not be the script's."""
+def _processes(found: Diagnosis, by_rank: dict[int, Report]) -> str:
+    """The thread that holds the GIL, or a lock, need not be the script's."""
     lines = []
-    for rank in found.culprits[:1]:
-        own = [stack for stack in by_rank[rank].threads if "/lib/python" not in stack[0][0]]
-        lines += [f"Another thread of rank {rank} is at {_frames(stack)[0]}." for stack in own]
-    return inert("\n".join(list(dict.fromkeys(lines))[:_MOST_PLACES]))
+    for rank in found.culprits[:_MOST_PLACES]:
+        if (report := by_rank[rank]).pid and report.condition not in ("dead", "exited"):
+            own = [s for s in report.threads if any("/lib/python" not in frame[0] for frame in s)]
+            places = list(dict.fromkeys(map(_place, own)))[:_MOST_PLACES]
+            threads = f" It has other threads at {listed(places)}." if places else ""
+            lines.append(f"Rank {rank} is process {report.pid} on {report.host}.{threads}")
+    return inert("\n".join(lines))

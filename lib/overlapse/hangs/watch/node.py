@@ -18,14 +18,14 @@ from overlapse.core.errors import say
 from overlapse.hangs.watch.activity import Processes
 from overlapse.hangs.watch.job import Job
 from overlapse.hangs.watch.link import MOST_BYTES, Channel
-from overlapse.hangs.watch.options import VARIABLE, Message, Options, is_own
+from overlapse.hangs.watch.options import VARIABLE, Message, Watch, is_own
 from overlapse.hangs.watch.process import Process
 
 _FIRST_RANK_SECONDS = 30
 
 
 class _Node:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Watch) -> None:
         self._options = options
         self._jobs: dict[str, Job] = {}  # A script may start one after another. The latest is last.
         self._has_complained = False
@@ -48,9 +48,9 @@ class _Node:
             has_begun = ranks or time.monotonic() - began > _FIRST_RANK_SECONDS
             if not wrapped and has_begun and all(process.is_gone for process in ranks):
                 listener.close()
-                if any(process.rank == 0 for process in ranks):
-                    if failure := (await self._outcome(failed=True))["shown"]:
-                        say(f"the job failed: {failure}")
+                has_rank_0 = any(process.rank == 0 for process in ranks)
+                if has_rank_0 and (failure := (await self._outcome(failed=True))["shown"]):
+                    say(f"the job failed: {failure}")
                 return
 
     def _complain(self, error: BaseException | None) -> None:
@@ -120,7 +120,7 @@ def main() -> None:
     with contextlib.suppress(OSError, ValueError):  # Each other watcher takes a descriptor.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    node = _Node(Options.from_text(os.environ[VARIABLE]))
+    node = _Node(Watch.from_text(os.environ[VARIABLE]))
     try:
         asyncio.new_event_loop().run_until_complete(node.run(listener, wrapped))
     except Exception as error:

@@ -21,7 +21,7 @@ _MAIN = "import sys; sys.path.append(sys.argv[1]); import overlapse.hangs.watch.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Watch:
     stall_seconds: float = STALL_SECONDS  # 0 turns the watch off.
     kill: bool = False
     out: str = "runs"  # Evidence goes to a new folder in this one.
@@ -67,6 +67,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def watch_of(arguments: argparse.Namespace) -> Watch:
+    return Watch(stall_seconds=arguments.stall_seconds, kill=arguments.kill)
+
+
 def encoded(message: Message) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
@@ -77,7 +81,7 @@ def is_own(connection: socket.socket) -> bool:
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
 
-def connect(options: Options, seconds: float) -> socket.socket:
+def connect(options: Watch, seconds: float) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.settimeout(seconds)
@@ -90,7 +94,7 @@ def connect(options: Options, seconds: float) -> socket.socket:
     return connection
 
 
-def start_watcher(options: Options, *, wrapped: bool) -> "subprocess.Popen[bytes]":
+def start_watcher(options: Watch, *, wrapped: bool) -> "subprocess.Popen[bytes]":
     """Start this node's watcher, or raise OSError if it has one.
 
     A `wrapped` one lasts until its input closes. Any other leaves its parent at once, and lasts

@@ -13,9 +13,9 @@ from typing import Any
 
 from overlapse.hangs.watch.activity import Processes, Sample, activity_of, status_of
 from overlapse.hangs.watch.failure import Ending
-from overlapse.hangs.watch.reports import Report
 from overlapse.hangs.watch.link import Channel
-from overlapse.hangs.watch.options import Message, Options
+from overlapse.hangs.watch.options import Message, Watch
+from overlapse.hangs.watch.reports import Report
 from overlapse.hangs.watch.stacks import Layout, Stack, Stacks
 
 ANSWER_SECONDS = 4
@@ -25,7 +25,7 @@ _SAMPLES = 64
 class Process:
     def __init__(
         self,
-        options: Options,
+        options: Watch,
         channel: Channel,
         first: Message,
         memory: int | None,
@@ -170,6 +170,7 @@ class Process:
         return Report(
             rank=self.rank,
             host=socket.gethostname(),
+            pid=self._pid or 0,
             condition=condition,
             detail=detail,
             progress=activity.progress,

@@ -1,4 +1,4 @@
-"""What the watchers saw of each rank, as evidence: for blame now, and for `overlapse hang` later."""
+"""What the watchers saw of each rank, as evidence for blame now and for `overlapse hang` later."""
 
 import contextlib
 import itertools
@@ -20,6 +20,8 @@ from overlapse.hangs.watch.activity import Progress
 from overlapse.hangs.watch.failure import Ending
 from overlapse.hangs.watch.stacks import Stack
 
+_SAVED = ("rank", "host", "pid", "condition", "detail", "steps", "stack", "stack_age_s", "threads")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
@@ -27,6 +29,7 @@ class Report:
 
     rank: int
     host: str
+    pid: int = 0
     condition: Condition | None
     detail: str  # To follow "Rank 3".
     progress: Progress = "stuck"
@@ -59,12 +62,13 @@ def dumps_of(reports: Sequence[Report], size: int, busy: Collection[int] = ()) -
         if report.inside and not _has_unfinished(report):
             there = entered[report.inside["call"], report.inside["group"]]
             blocked_on = [rank for rank in report.inside["members"] if rank not in there]
-        names = ("rank", "host", "condition", "detail", "stack", "stack_age_s", "threads", "steps")
-        seen = {name: getattr(report, name) for name in names}
+        seen = {name: getattr(report, name) for name in _SAVED}
         seen |= {"world_size": size, "blocked_on": blocked_on, "busy": report.rank in busy}
         first, *others = report.rings or [{}]
         dumps[f"rank_{report.rank}.json"] = first | {WATCHED: seen}
-        dumps |= {f"gloo_rank_{report.rank}.json": r | {WATCHED: {"rank": report.rank}} for r in others}
+        dumps |= {
+            f"gloo_rank_{report.rank}.json": r | {WATCHED: {"rank": report.rank}} for r in others
+        }
     return dumps
 
 
@@ -80,7 +84,7 @@ def evidence_of(dumps: dict[str, Dump]) -> Job:
 
 
 def save(dumps: dict[str, Dump], out: str) -> str:
-    """To a new folder in `out`, or else in the temporary one. Returns a sentence that says where."""
+    """To a new folder in `out`, or else in the temporary one. Returns where, in words."""
     problem = None
     for parent in (out, tempfile.gettempdir()):
         try:
@@ -90,7 +94,8 @@ def save(dumps: dict[str, Dump], out: str) -> str:
         except (OSError, OverlapseError) as error:
             problem = problem or error
         else:
-            return f"The evidence is saved. To read it again: overlapse hang {shlex.quote(str(folder))}"
+            command = shlex.join(["overlapse", "hang", str(folder)])
+            return f"The evidence is saved. To read it again: {command}"
     return f"The evidence could not be saved: {problem}"
 
 

@@ -17,7 +17,7 @@ from overlapse.hangs.watch.options import (
     STALL_SECONDS,
     VARIABLE,
     Message,
-    Options,
+    Watch,
     connect,
     encoded,
     start_watcher,
@@ -38,13 +38,14 @@ _OUTCOME_SECONDS = 15
 class WatchedJob:
     """How a command ended under the watch.
 
-    `failure` says which rank made it fail, and how. It is empty unless the job failed.
+    If the job failed, `failure` says which rank made it fail, and how. `saved_failure` says the
+    same without an error's own text, which may hold a secret.
     """
 
     exit_status: int
     failure: str = ""
-    _saved_failure: str = ""  # Without an error's own text, which may hold a secret.
-    _has_no_ranks: bool = False
+    saved_failure: str = ""
+    has_no_ranks: bool = False  # No process on this node called init_process_group.
 
 
 def watch(
@@ -64,7 +65,7 @@ def watch(
     words = shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
     if not words:
         raise OverlapseError("the command is empty")
-    options = Options(stall_seconds=stall_seconds, kill=kill)
+    options = Watch(stall_seconds=stall_seconds, kill=kill)
     folder = Path(out or options.out).expanduser().absolute()
     if files := [path for path in (folder, *folder.parents) if out and os.path.isfile(path)]:
         raise OverlapseError(f"{files[0]} is a file. Name a folder for the evidence.")
@@ -75,7 +76,7 @@ def watch(
     with standing_in(), rank_environment(shared, nccl_library) as for_ranks:
         options = replace(options, sharing=sharing_fields(shared))
         ended = run_watched(words, for_ranks, options, folder)
-        if ended._has_no_ranks and not ended.exit_status:
+        if ended.has_no_ranks and not ended.exit_status:
             say(
                 "nothing was watched on this node, since no process here called "
                 "init_process_group. It must be Python 3.11 or later, and read PYTHONPATH; in a "
@@ -87,26 +88,25 @@ def watch(
 def run_watched(
     command: Sequence[str],
     variables: Mapping[str, str],
-    options: Options,
+    options: Watch,
     out: Path | None = None,
     signals: list[int] | None = None,
 ) -> WatchedJob:
     """`run_wrapped` with the watch. If the job fails, the first line after its own says why."""
     signals = [] if signals is None else signals
     with _watching(replace(options, out=str((out or Path(options.out)).absolute()))) as active:
-        watch_variables = {VARIABLE: active.to_text()} if active else {}
-        status = run_wrapped(command, {**variables, **watch_variables}, signals)
-        outcome = _outcome(active, bool(status)) if active else {}
-    ended = WatchedJob(exit_status=status, _has_no_ranks=outcome.get("joined") is False)
+        status = run_wrapped(command, {**variables, VARIABLE: active.to_text()}, signals)
+        outcome = _outcome(active, bool(status))
+    ended = WatchedJob(exit_status=status, has_no_ranks=outcome.get("joined") is False)
     was_stopped = set(signals) - {signal.SIGUSR1, signal.SIGUSR2} or status - 128 in signals
     if not status or (was_stopped and not outcome.get("has_hung")):
         return ended
-    lead = f"the job failed with status {status}"
+    lead = f"job failed with status {status}"
     if was_stopped:
-        lead = f"the job was ended by {signal_name(signals[-1])}"
+        lead = f"job was ended by {signal_name(signals[-1])}"
     shown, saved = (f"{lead}: {why}" if why else f"{lead}." for why in _causes(outcome))
-    say(shown)
-    return replace(ended, failure=shown, _saved_failure=saved)
+    say(f"the {shown}")
+    return replace(ended, failure=f"The {shown}", saved_failure=f"The {saved}")
 
 
 def _causes(outcome: Message) -> list[str]:
@@ -114,11 +114,11 @@ def _causes(outcome: Message) -> list[str]:
 
 
 @contextlib.contextmanager
-def _watching(options: Options) -> Iterator[Options | None]:
+def _watching(options: Watch) -> Iterator[Watch]:
     """The options for the ranks. Inside another overlapse, its watch serves unless ours differs."""
     is_plain = (options.stall_seconds, options.kill) == (STALL_SECONDS, False)
     if VARIABLE in os.environ and is_plain:
-        outer = Options.from_text(os.environ[VARIABLE])
+        outer = Watch.from_text(os.environ[VARIABLE])
         yield replace(outer, sharing=options.sharing or outer.sharing)
         return
     options, watcher = replace(options, name=secrets.token_hex(8)), None
@@ -135,7 +135,7 @@ def _watching(options: Options) -> Iterator[Options | None]:
                 watcher.kill()
 
 
-def _outcome(options: Options, failed: bool) -> Message:
+def _outcome(options: Watch, failed: bool) -> Message:
     with contextlib.suppress(OSError, ValueError), connect(options, _OUTCOME_SECONDS) as watcher:
         watcher.sendall(encoded({"failed": failed}))
         with watcher.makefile("rb") as answer:

@@ -6,6 +6,7 @@ import ctypes
 import inspect
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
@@ -193,7 +194,7 @@ def _tell_effect(plugin: Plugin, pid: int) -> None:
         )
     if totals.unavailable:
         text += f" For {totals.unavailable} more it named settings that NCCL cannot run."
-    if os.getpid() == pid:
+    if os.getpid() == pid and not hasattr(sys, "last_value"):  # As it has after an error.
         say(text)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,7 +41,7 @@ class SpokenJournal:
         self._applied |= event == "apply"
         if event not in _UNSPOKEN:
             say(f"step {step}, {event}: {text}")
-        elif event == "end" and not self._applied:
+        elif event == "end" and not self._applied and not hasattr(sys, "last_value"):
             say(f"the policy's knobs were never set. That happens after 8 observed steps. {text}")
 
 
