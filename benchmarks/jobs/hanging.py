@@ -63,9 +63,13 @@ def leave() -> None:
 
 
 def loader() -> None:
+    rank = os.getpid()
+
     class Stuck(torch.utils.data.IterableDataset):
         def __iter__(self):
-            sleep()
+            while os.getppid() == rank:
+                time.sleep(1)
+            os._exit(1)
 
     next(iter(torch.utils.data.DataLoader(Stuck(), num_workers=1)))
 

@@ -42,6 +42,7 @@ from overlapse.ranks.store import default_store
 _WATCHED = "_OVERLAPSE_WATCHED_PID"
 _INVITATION = "overlapse/watch"
 _PATIENCE_SECONDS = 5
+_PROBES, _PROBE_SECONDS = 12, 0.001
 _FROM_A_PEER = re.compile(r"gloo|NCCL|[Tt]imed out|monitoredBarrier|[Cc]onnection (closed|reset)")
 _reporter: "_Reporter | None" = None
 
@@ -91,7 +92,8 @@ class _Reporter:
         self._ended = self._has_told_error = False
         self._errand: threading.Thread | None = None
         self._steps = self._moves = self._started = 0
-        self._status = b""
+        self._status, self._moved_at = b"", time.monotonic()
+        self._clock = time.pthread_getcpuclockid(self._script)
         self._leaving: tuple[int, BaseException | None] = 0, None
         self._hand_over_memory()
         sys.excepthook = self._excepthook(sys.excepthook)
@@ -172,7 +174,10 @@ class _Reporter:
                 self._moves += bool(self._status) and status != self._status
                 self._status = status
             self._started = started
-        yields = self._moves == moves and _gil_comes_freely()
+        if self._moves != moves:
+            self._moved_at = time.monotonic()
+        is_quiet = time.monotonic() - self._moved_at > self._options.stall_seconds / 4
+        yields = is_quiet and _yields_gil(self._clock)
         self._send(kind="beat", moves=self._moves, steps=self._step_count, yields=yields)
 
     @property
@@ -274,8 +279,12 @@ def _connect(options: Watch) -> socket.socket:
     return connect(options, _PATIENCE_SECONDS)
 
 
-def _gil_comes_freely() -> bool:
-    """It does while the script computes in torch. A loop of plain Python has to be interrupted."""
-    began = time.monotonic()
-    time.sleep(0.001)
-    return time.monotonic() - began < 0.001 + 0.9 * sys.getswitchinterval()
+def _yields_gil(script_clock: int) -> bool:
+    """A script does so while it computes in torch. A loop of plain Python has to be interrupted."""
+    for _ in range(_PROBES):
+        began, used_s = time.monotonic(), time.clock_gettime(script_clock)
+        time.sleep(_PROBE_SECONDS)
+        waited_s = time.monotonic() - began - _PROBE_SECONDS
+        if time.clock_gettime(script_clock) - used_s > _PROBE_SECONDS / 2:  # Else it did not run.
+            return waited_s < 0.9 * sys.getswitchinterval()
+    return False
