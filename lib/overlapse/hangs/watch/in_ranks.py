@@ -97,7 +97,7 @@ class _Reporter:
         self._leaving: tuple[int, BaseException | None] = 0, None
         self._hand_over_memory()
         sys.excepthook = self._excepthook(sys.excepthook)
-        StepHook(self._count_step)
+        self._step_hook = StepHook(self._count_step)
         sys.exit = self._exit(sys.exit)
         atexit.register(self._at_exit)
         if multiprocessing.parent_process():  # A forked one ends without atexit.

@@ -51,7 +51,7 @@ class Judge:
         found = blame(evidence_of(dumps_of(reports, size)))
         by_rank = {report.rank: report for report in reports}
         if not found.waits.meetings:
-            return self._nobody_waits(reports, quiet, quiet_s)
+            return self._nobody_waits(reports, size, quiet, quiet_s)
         late = [
             by_rank[r] for f in found.faults if f.kind in _LATE for r in f.ranks if r in by_rank
         ]
@@ -117,13 +117,16 @@ class Judge:
         if not self._places or not self._places <= self._pauses_s.keys():  # Once for each place.
             self._note(f"a pause: {quiet}. {_whereabouts(busy)}{others} The watch goes on.")
 
-    def _nobody_waits(self, reports: Sequence[Report], quiet: str, quiet_s: float) -> None:
+    def _nobody_waits(
+        self, reports: Sequence[Report], size: int, quiet: str, quiet_s: float
+    ) -> None:
         alive = [report for report in reports if report.condition != "exited"]
         has_groups = any(ring["pg_config"] for report in alive for ring in report.rings)
         self._places = {_place(report.stack) for report in alive}
         is_over = not has_groups and all(report.condition == "running" for report in alive)
-        if not (is_over or any(self._is_busy(report, quiet_s) for report in alive)):
-            self._note(f"{quiet}, and no rank waits in one. {_whereabouts(alive)}")
+        if not (self._has_spoken or is_over or any(self._is_busy(r, quiet_s) for r in alive)):
+            saved = save(dumps_of(reports, size), self._options.out)
+            self._note(f"{quiet}, and no rank waits in one. {_whereabouts(alive)}\n{saved}")
 
     def _note(self, text: str) -> None:
         if not self._has_spoken:
