@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -162,24 +163,31 @@ def train(rank: int, arguments: argparse.Namespace) -> None:
     dist.destroy_process_group()
 
 
-def main() -> None:
+def forked(arguments: argparse.Namespace, task: Callable[..., None] = train) -> None:
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port))
+    os.environ.update(WORLD_SIZE=str(arguments.fork), TORCHELASTIC_USE_AGENT_STORE="True")
+    torch.multiprocessing.start_processes(task, [arguments], arguments.fork, start_method="fork")
+
+
+def import_for_forks() -> None:
+    torch.set_num_threads(1)
+    torch.optim.SGD([torch.ones(1)]).step()
+
+
+def parsed(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", type=lambda text: text.split(","))
     parser.add_argument("ranks", type=lambda text: list(map(int, text.split(","))))
     parser.add_argument("--pause", type=float, default=10, help="seconds")
     parser.add_argument("--timeout", type=float, default=600, help="gloo's, in seconds")
     parser.add_argument("--fork", type=int, help="start so many ranks, with one import of torch")
-    arguments = parser.parse_args()
-    if not arguments.fork:
-        return train(int(os.environ["RANK"]), arguments)
-    torch.set_num_threads(1)
-    torch.optim.SGD([torch.ones(1)]).step()  # Its first use imports much.
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port))
-    os.environ.update(WORLD_SIZE=str(arguments.fork), TORCHELASTIC_USE_AGENT_STORE="True")
-    torch.multiprocessing.start_processes(train, [arguments], arguments.fork, start_method="fork")
-    return None
+    return parser.parse_args(words)
 
 
 if __name__ == "__main__":
-    main()
+    if (given := parsed(sys.argv[1:])).fork:
+        import_for_forks()
+        forked(given)
+    else:
+        train(int(os.environ["RANK"]), given)

@@ -17,6 +17,7 @@ _BUSY_CORES = 0.03
 _LOGGING_A_SECOND = 2**14  # In bytes: more than a loop that only says that it waits.
 _GROWTH_A_SECOND = 2**21  # Of files or memory: more than a thread that collects metrics.
 _VARIED_FUNCTIONS = 3
+_SPIN_CPU_SECONDS = 0.3  # On a crowded machine a rank may have got less than shows what it does.
 _POLLING_THREADS = re.compile(r"gloo_|pt_gloo|pt_nccl|pt_tcpstore|NCCL")
 _LIBRARY_PHASES = {
     "is compiling": re.compile(
@@ -68,6 +69,7 @@ def status_of(path: str | int) -> Status | None:
 
 class Sample(NamedTuple):
     time: float
+    state: str
     cpu_s: float
     children_cpu_s: float
     file_bytes: int
@@ -94,6 +96,7 @@ class Processes:
         children = sum(self._all[p].cpu_s + self._all[p].children_cpu_s for p in below)
         return Sample(
             now,
+            own.state,
             own.cpu_s - _polling_cpu_s(pid, reporter),
             children + own.children_cpu_s,
             sum(map(_file_bytes, [pid, *below])),
@@ -139,6 +142,16 @@ class Activity(NamedTuple):
     transfers: bool = False  # It reads or writes, as also in a long collective of gloo's.
 
 
+def _is_busy(samples: Sequence[Sample]) -> bool:
+    first, last = samples[0], samples[-1]
+    wants_core = 2 * sum(sample.state == "R" for sample in samples) > len(samples)
+    return wants_core or last.cpu_s - first.cpu_s > _BUSY_CORES * (last.time - first.time)
+
+
+def is_starved(samples: Sequence[Sample]) -> bool:
+    return samples[-1].state == "R" and samples[-1].cpu_s - samples[0].cpu_s < _SPIN_CPU_SECONDS
+
+
 def activity_of(samples: Sequence[Sample], *, answers: bool, yields: bool) -> Activity:
     """`answers`: its Python threads take turns. `yields`: the script leaves the GIL by itself."""
     if len(samples) < 2:
@@ -146,7 +159,7 @@ def activity_of(samples: Sequence[Sample], *, answers: bool, yields: bool) -> Ac
     first, last = samples[0], samples[-1]
     seconds, phase = last.time - first.time, phase_of(last.stack)
     stacks = [sample.stack for sample in samples if sample.stack]
-    is_busy = (last.cpu_s - first.cpu_s) / seconds > _BUSY_CORES
+    is_busy = _is_busy(samples)
     has_moved = len(set(map(tuple, stacks))) > 1
     if (rate := (last.file_bytes - first.file_bytes) / seconds) > _LOGGING_A_SECOND:
         progress: Progress = "advancing" if has_moved or rate > _GROWTH_A_SECOND else "patient"
@@ -158,10 +171,12 @@ def activity_of(samples: Sequence[Sample], *, answers: bool, yields: bool) -> Ac
         is_varied = len({stack[0][::2] for stack in stacks}) >= _VARIED_FUNCTIONS
         if grows or is_varied or (yields and has_moved):
             return Activity("advancing", phase or "computes")
-        if yields:
+        if yields or is_starved(samples):
             return Activity("patient", phase or "computes")
     if phase:
         return Activity("patient", phase)
+    if last.state == "D":
+        return Activity("patient", "waits in the kernel, as for a disk or a network file system")
     if not answers:
         return Activity("stuck", "holds the GIL")
     return Activity("stuck", "spins in a loop of Python" if is_busy else "does no work")

@@ -70,6 +70,9 @@ def join() -> None:
 
 def leave() -> None:
     """The watch goes on, since `destroy_process_group` can hang as well."""
+    with _Harmless():
+        if _reporter and os.environ[_WATCHED] == str(os.getpid()):
+            _reporter.count_last_calls()
 
 
 def _options() -> Watch:
@@ -119,6 +122,10 @@ class _Reporter:
             joined=store is not None,
             store_host=getattr(getattr(store, "_underlying_non_prefix_store", None), "host", ""),
         )
+
+    def count_last_calls(self) -> None:
+        """Those since the last beat, whose groups are about to go."""
+        self._moves += calls.started() > self._started
 
     def _hand_over_memory(self) -> None:
         """The first message, which lets the watcher read this process's stacks."""
@@ -253,8 +260,8 @@ class _Reporter:
             error = error or getattr(sys, "last_value", None)  # The script may have its own hook.
             if isinstance(error, Exception) and not self._has_told_error:
                 self._tell_error(error, error.__traceback__)
-            moves = self._moves + (calls.started() > self._started)
-            self._send(kind="exit", code=code, moves=moves, steps=self._step_count)
+            self.count_last_calls()
+            self._send(kind="exit", code=code, moves=self._moves, steps=self._step_count)
         self._ended = True
         if self._busy.acquire(timeout=_PATIENCE_SECONDS):
             self._busy.release()

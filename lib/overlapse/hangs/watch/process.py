@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from overlapse.hangs.watch.activity import Processes, Sample, activity_of, status_of
+from overlapse.hangs.watch.activity import Processes, Sample, activity_of, is_starved, status_of
 from overlapse.hangs.watch.failure import Ending
 from overlapse.hangs.watch.link import Channel
 from overlapse.hangs.watch.options import Message, Watch
@@ -19,7 +19,7 @@ from overlapse.hangs.watch.reports import Report
 from overlapse.hangs.watch.stacks import Layout, Stack, Stacks
 
 ANSWER_SECONDS = 4
-_SAMPLES = 64
+_SAMPLES = 256
 
 
 class Process:
@@ -128,6 +128,8 @@ class Process:
             if sample := processes().sample(now, self._pid, self._reporter, self._stack):
                 self._samples.append(sample)
             while len(self._samples) > 2 and self._samples[0].time < now - self._window:
+                if is_starved(list(self._samples)[1:]):
+                    break
                 self._samples.popleft()
 
     @property
@@ -155,11 +157,9 @@ class Process:
         self._read_stack()
         now, others = time.monotonic(), self._stacks.others() if self._stacks else {}
         others.pop(self._reporter, None)
-        activity = activity_of(
-            self._samples,
-            answers=now - self._beat_at < self._window,
-            yields=now - self._yielded_at < self._window,
-        )
+        since = self._samples[0].time if self._samples else now
+        answers, yields = self._beat_at > since, self._yielded_at > since
+        activity = activity_of(self._samples, answers=answers, yields=yields)
         if self.can_be_asked and self._state() not in ("T", "t"):
             self._answered.clear()
             self.channel.send(kind="snapshot")
@@ -200,6 +200,4 @@ class Process:
             return "stopped", "is stopped by a signal or a debugger"
         if self._is_unwatched:
             return None, "is no longer watched"
-        if self._state() == "D" and doing == "does no work":
-            doing = "waits in the kernel, as for a disk or a network file system"
         return "running" if self._answered.is_set() else "silent", doing
