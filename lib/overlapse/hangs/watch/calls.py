@@ -6,6 +6,7 @@ import linecache
 import os
 import pickle
 import sys
+import time
 import traceback
 import weakref
 from collections import Counter
@@ -99,11 +100,11 @@ def snapshot(thread: int) -> dict[str, Any]:
     """What only the rank itself can tell of the calls that a thread waits in."""
     members, frame = _members(), sys._current_frames().get(thread)
     frames = [f for f, _ in traceback.walk_stack(frame)] if frame else []
-    return {
-        "rings": _rings(members),
-        "blocked_on": _peers(members) if frames and _is_in_wait(frames[0]) else [],
-        "inside": _inside(frames, members),
-    }
+    rings, peers = _rings(members), _peers(members) if frames and _is_in_wait(frames[0]) else []
+    is_recorded = any(not entry["retired"] for ring in rings for entry in ring["entries"])
+    if not is_recorded and (call := _unrecorded_call(frames, members)):
+        _add_entry(rings, *call)
+    return {"rings": rings, "blocked_on": peers}
 
 
 def after_failed_call(trace: TracebackType | None) -> dict[str, Any]:
@@ -114,7 +115,7 @@ def after_failed_call(trace: TracebackType | None) -> dict[str, Any]:
     for ring in [] if is_transfer else rings:
         if (entries := ring["entries"]) and entries[-1]["profiling_name"].startswith("gloo"):
             entries[-1]["retired"], ring["pg_status"] = False, {}
-    return {"rings": rings, "blocked_on": [], "inside": {}}
+    return {"rings": rings, "blocked_on": []}
 
 
 def _is_in_wait(frame: FrameType) -> bool:
@@ -131,20 +132,33 @@ def _peers(members: dict[str, list[int]]) -> list[int]:
     return sorted(peers - {dist.get_rank()}) if peers else []
 
 
-def _inside(frames: list[FrameType], members: dict[str, list[int]]) -> dict[str, Any]:
-    """The call of torch.distributed that the rank is in, if every member has to make it.
+def _unrecorded_call(
+    frames: list[FrameType], members: dict[str, list[int]]
+) -> tuple[str, str, list[int]] | None:
+    """The call of torch.distributed that the rank is in, its group, and who else has to make it.
 
     The recorder has no entry while a group is made, in a monitored barrier, or while NCCL connects
     the ranks for a group's first collective.
     """
     own = [frame for frame in frames if frame.f_globals is vars(_c10d)]
-    if not own or own[0] is not frames[0]:
-        return {}
+    if not own or own[0] is not frames[0] or "object" in own[0].f_code.co_name:  # It may unpickle.
+        return None
     call, variables = own[-1].f_code.co_name, own[0].f_locals
     if any(word in call for word in ("send", "recv", "destroy", "abort")):
-        return {}
+        return None
     if "global_ranks_in_group" in variables:
         ranks = variables["global_ranks_in_group"] or members.get("0", [])
-        return {"call": call, "group": str(variables["group_name"]), "members": list(ranks)}
+        return "new_group", str(variables["group_name"]), list(ranks)
     name = getattr(variables.get("group") or _c10d._world.default_pg, "group_name", "")
-    return {"call": call, "group": name, "members": members[name]} if name in members else {}
+    return (call, name, members[name]) if name in members else None
+
+
+def _add_entry(rings: list[dict[str, Any]], call: str, group: str, ranks: list[int]) -> None:
+    """As the first call of a group of its own, since it has no number among the real group's."""
+    if not rings or any(not e["profiling_name"].startswith("gloo") for e in rings[-1]["entries"]):
+        rings.append({"entries": [], "pg_config": {}})
+    name = f"{group}/{call}"
+    rings[-1]["pg_config"][name] = {"name": name, "desc": "", "ranks": str(ranks)}
+    entry = {"process_group": (name, ""), "profiling_name": f"gloo:{call}", "collective_seq_id": 1}
+    entry |= {"state": "scheduled", "retired": False, "time_created_ns": time.time_ns()}
+    rings[-1]["entries"].append(entry)

@@ -182,7 +182,6 @@ class Process:
             threads=list(others.values()),
             rings=self._snapshot.get("rings", []),
             blocked_on=self._snapshot.get("blocked_on", []),
-            inside=self._snapshot.get("inside", {}),
         )
 
     async def _answer(self) -> None:

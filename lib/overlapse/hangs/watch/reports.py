@@ -6,11 +6,10 @@ import json
 import shlex
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from overlapse.core.errors import OverlapseError
 from overlapse.core.files import write_whole
@@ -41,7 +40,6 @@ class Report:
     threads: list[Stack] = field(default_factory=list)  # The others.
     rings: list[Dump] = field(default_factory=list)
     blocked_on: list[int] = field(default_factory=list)
-    inside: dict[str, Any] = field(default_factory=dict)  # A call that leaves no entry.
 
     @classmethod
     def of_silent_node(cls, rank: int, host: str, ending: Ending | None) -> Self:
@@ -53,27 +51,15 @@ class Report:
 
 def dumps_of(reports: Sequence[Report], size: int, busy: Collection[int] = ()) -> dict[str, Dump]:
     """By their files' names. `busy` ranks are at work, and not to blame for being late."""
-    entered = defaultdict(set)
-    for report in reports:
-        entered[report.inside.get("call"), report.inside.get("group")].add(report.rank)
     dumps = {}
     for report in reports:
-        blocked_on = report.blocked_on
-        if report.inside and not _has_unfinished(report):
-            there = entered[report.inside["call"], report.inside["group"]]
-            blocked_on = [rank for rank in report.inside["members"] if rank not in there]
         seen = {name: getattr(report, name) for name in _SAVED}
-        seen |= {"world_size": size, "blocked_on": blocked_on, "busy": report.rank in busy}
+        seen |= {"world_size": size, "blocked_on": report.blocked_on, "busy": report.rank in busy}
         first, *others = report.rings or [{}]
         dumps[f"rank_{report.rank}.json"] = first | {WATCHED: seen}
-        dumps |= {
-            f"gloo_rank_{report.rank}.json": r | {WATCHED: {"rank": report.rank}} for r in others
-        }
+        for ring in others:
+            dumps[f"gloo_rank_{report.rank}.json"] = ring | {WATCHED: {"rank": report.rank}}
     return dumps
-
-
-def _has_unfinished(report: Report) -> bool:
-    return any(not entry["retired"] for ring in report.rings for entry in ring["entries"])
 
 
 def evidence_of(dumps: dict[str, Dump]) -> Job:
