@@ -30,7 +30,7 @@ HANGS = (
     *("sleep", "lock", "spin", "gil", "gil_in_thread", "stop", "loader", "stop,lock"),
     *("skip", "extra", "operation", "order", "send", "new_group"),
 )
-FAILURES = ("kill", "error", "leave")  # gloo's other ranks then fail too, and do not hang.
+FAILURES = ("kill", "error", "leave")  # On gloo the other ranks then fail too, and do not hang.
 PAUSES = ("writing", "save_checkpoint", "scoring", "tracing", "child", "everyone")
 NAMED = r"^Ranks? ([\d, and-]+?)(?:, on nodes? .*?,)? (?:is|are) (?:at fault|the ones? to look at)"
 VERDICT = re.compile(r"overlapse: the job (hangs|failed)")

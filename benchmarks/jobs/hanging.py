@@ -3,6 +3,8 @@
     torchrun --nproc-per-node 4 hanging.py KIND RANK
     python hanging.py KIND RANK --fork 4
 
+A kind is a function in STOPS, ENDS or PAUSES, or a word that `calls` or `train` looks for.
+
 Each step calls a group of pairs, a group of every second rank, a ring of sends, and DDP over all.
 """
 
@@ -115,21 +117,22 @@ def nap(end: float) -> None:
 
 STOPS = {f.__name__: f for f in (sleep, lock, spin, gil, gil_in_thread, stop, loader)}
 ENDS = {f.__name__: f for f in (kill, error, leave)}
-CALLS = ("skip", "extra", "operation", "dtype", "order", "send", "new_group")
 PAUSES = {f.__name__: f for f in (writing, save_checkpoint, scoring, tracing, child)}
 
 
 def calls(wrong: str, pair: dist.ProcessGroup, stride: dist.ProcessGroup) -> None:
     rank, ranks, x = dist.get_rank(), dist.get_world_size(), torch.ones(64)
-    for group in (stride, pair) if wrong == "order" else (pair, stride):
-        if not (wrong == "skip" and group is stride):
-            dist.all_reduce(x, group=group)
+    dist.all_reduce(x, group=pair)
+    if wrong not in ("skip", "order"):
+        dist.all_reduce(x, group=stride)
     if wrong == "extra":
         dist.all_reduce(x, group=pair)
     if wrong == "operation":
         dist.broadcast(x, (rank + 1) % ranks)
     else:
-        dist.all_reduce(x.double()[:32] if wrong == "dtype" else x)
+        dist.all_reduce(x[:8] if wrong == "size" else x)
+    if wrong == "order":
+        dist.all_reduce(x, group=stride)
     sent = [] if wrong == "send" else [dist.isend(x, (rank + 1) % ranks)]
     dist.recv(torch.empty(64), (rank - 1) % ranks)
     for work in sent:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 Condition = Literal["running", "silent", "stopped", "dead", "exited"]
 MOST_RANKS = 2**20
 UNNAMED = "collective"  # The operation of a call that is known only by its number.
+UNRECORDED = " in "  # Between a group's name and that of a call in it which has no number.
 # One member can finish these before another has begun.
 ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
 TRANSFERS = frozenset({"send", "recv", "batch"})
@@ -44,6 +45,7 @@ class Call:
     root: int | None = None
     peer: int | None = None  # Of a send or receive, as a rank in the group.
     batch: int | None = None  # Sends and receives that were launched together share it.
+    transfers: int = 0  # How many of gloo's sends and receives its group had made by then.
     created_ns: int = 0
     timeout_s: float | None = None  # Set if the call is known to have timed out.
     frames: tuple[Frame, ...] = ()  # Innermost first, as are all stacks here.

@@ -375,6 +375,8 @@ def _call(entry: _Entry, group: Group, done: bool, with_frames: bool) -> Call:
         call.number = _count(entry.get("op_id", 0), "op_id")
         call.batch = _count(entry.get("p2p_seq_id", call.number), "p2p_seq_id")
         call.peer = int(transfer[2]) if transfer[2] else None
+    elif group.gloo:
+        call.transfers = _count(entry.get("op_id", call.number), "op_id") - call.number
     sizes, dtypes = entry.get("input_sizes"), entry.get("input_dtypes")
     if sizes and has_one_size(call.operation):
         call.elements = sum(math.prod(map(operator.index, shape[:64])) for shape in sizes[:4096])

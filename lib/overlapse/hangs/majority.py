@@ -75,7 +75,24 @@ class Majority:
                     if case not in verdicts:
                         verdicts[case] = self._is_outvoted(rank, own.call, waiter, meeting.call)
                     odd |= {rank} if verdicts[case] else set()
+        odd = odd or set(filter(self._skipped_a_transfer, circle))
         return sorted(odd) if len(odd) < len(circle) else []
+
+    def _skipped_a_transfer(self, number: int) -> bool:
+        """Whether fewer sends and receives led up to a rank's call than to each earlier like it."""
+        for own in (m.calls[number] for m in self._waits.blocking(number) if number in m.calls):
+            calls = {
+                c.number: c for c in self._waits.job.ranks[number].calls if c.group == own.group
+            }
+            gaps = {
+                at: call.transfers - calls[at - 1].transfers
+                for at, call in calls.items()
+                if (call.operation, call.elements) == (own.operation, own.elements)
+                and at - 1 in calls
+            }
+            if own.number in gaps and gaps.pop(own.number) < min(gaps.values(), default=0):
+                return True
+        return False
 
     def _is_outvoted(self, rank: int, first: Call, waiter: int, awaited: Call) -> bool:
         if any(call.batch is not None or not call.group.name for call in (first, awaited)):

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-from overlapse.hangs.evidence import TRANSFERS, Call, Frame, Group, Job
+from overlapse.hangs.evidence import TRANSFERS, UNRECORDED, Call, Frame, Group, Job
 
 _MOST_RUNS = 12
 _LIBRARY = re.compile(r"[/\\](?:(?:site|dist)-packages|python3[.\d]*)[/\\]|^<|^\?\?|\.(?:cpp|c|h)$")
@@ -74,6 +74,9 @@ def call_named(job: Job, call: Call, short: bool = False) -> str:
     """As in "all-reduce number 7 (64 fp32 elements) of the default group"."""
     if not call.group.name:
         return "a send or receive" if call.group.gloo else "a call that has left the ring"
+    group, _, function = call.group.name.partition(UNRECORDED)
+    if function:
+        return f"{function}() of {group_named(job, Group(group), short)}"
     what, link = f"{operation(call)} number {call.number}", "of"
     if call.operation in TRANSFERS:
         what, link = _TRANSFERS[call.operation], "in"

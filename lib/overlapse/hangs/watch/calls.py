@@ -2,20 +2,22 @@
 
 import contextlib
 import functools
-import linecache
 import os
 import pickle
 import sys
+import threading
 import time
 import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from overlapse.hangs.evidence import UNRECORDED
 
 _c10d: Any = dist.distributed_c10d
 _native: Any = torch._C._distributed_c10d
@@ -24,6 +26,7 @@ _DUMPS = ("_dump_nccl_trace", "_dump_fr_trace")  # NCCL has a ring of its own.
 _LATEST, _LATEST_OF_A_GROUP = 100, 4  # Finished entries that are sent, of a ring's 2,000.
 _ANY_RANK = -1
 _transfers: weakref.WeakKeyDictionary[Any, tuple[str, int]] = weakref.WeakKeyDictionary()
+_awaited: dict[int, tuple[str, int] | None] = {}  # By thread: a transfer's group and peer.
 
 
 def turn_recorder_on() -> None:
@@ -40,9 +43,10 @@ def follow_transfers() -> None:
         @functools.wraps(call)
         def transfer(group: Any, *arguments: Any, **keywords: Any) -> Any:
             work = call(group, *arguments, **keywords)
-            with contextlib.suppress(TypeError, IndexError):
+            with contextlib.suppress(TypeError, IndexError, AttributeError):
                 if arguments[0][0].is_cpu:
                     _transfers[work] = group.group_name, arguments[1] if has_peer else _ANY_RANK
+                    _follow_waits()
             return work
 
         return transfer
@@ -50,6 +54,21 @@ def follow_transfers() -> None:
     for name in ("send", "recv", "recv_anysource"):
         call = getattr(dist.ProcessGroup, name)
         setattr(dist.ProcessGroup, name, noting(call, name != "recv_anysource"))
+
+
+@functools.cache
+def _follow_waits() -> None:
+    """A rank that has posted a transfer may be doing anything else."""
+    wait = _native.Work.wait
+
+    @functools.wraps(wait)
+    def noting(work: Any, *arguments: Any, **keywords: Any) -> Any:
+        _awaited[thread := threading.get_ident()] = _transfers.get(work)
+        result = wait(work, *arguments, **keywords)
+        del _awaited[thread]  # After an error it stays, and says what failed.
+        return result
+
+    _native.Work.wait = noting
 
 
 def started() -> int:
@@ -72,19 +91,21 @@ def _members() -> dict[str, list[int]]:
     return {name: list(ranks[group]) for group, name in names.items() if group in ranks}
 
 
-def _rings(members: dict[str, list[int]]) -> list[dict[str, Any]]:
-    """Short dumps of those in use. Without frames, for which torch imports 800 modules."""
-    dumps = [getattr(_native, name) for name in _DUMPS if hasattr(_native, name)]
-    rings = [pickle.loads(dump(True, False, False)) for dump in dumps]  # This process made them.
-    rings = [ring for ring in rings if ring.get("entries")] or rings[:1]
-    for ring in rings:
-        ring["entries"] = _recent(ring.get("entries", []))
-        described = dict(entry["process_group"] for entry in ring["entries"])
-        ring["pg_config"] = {  # gloo's own names no members.
-            name: {"name": name, "desc": described.get(name, ""), "ranks": str(ranks)}
-            for name, ranks in members.items()
-        }
-    return rings
+def _dump(members: dict[str, list[int]]) -> dict[str, Any]:
+    """Both rings as one short dump. Without frames, for which torch imports 800 modules."""
+    whole: dict[str, Any] = {"entries": [], "pg_status": {}}
+    for name in filter(functools.partial(hasattr, _native), _DUMPS):
+        ring = pickle.loads(getattr(_native, name)(True, False, False))  # This process made it.
+        whole["entries"] += _recent(ring.get("entries", []))
+        if name == "_dump_nccl_trace":  # gloo's status counts its transfers too.
+            whole["pg_status"] = ring["pg_status"]
+        whole["version"] = ring["version"]
+    described = dict(entry["process_group"] for entry in whole["entries"])
+    whole["pg_config"] = {  # gloo's own names no members.
+        name: {"name": name, "desc": described.get(name, ""), "ranks": str(ranks)}
+        for name, ranks in members.items()
+    }
+    return whole
 
 
 def _recent(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -100,36 +121,27 @@ def snapshot(thread: int) -> dict[str, Any]:
     """What only the rank itself can tell of the calls that a thread waits in."""
     members, frame = _members(), sys._current_frames().get(thread)
     frames = [f for f, _ in traceback.walk_stack(frame)] if frame else []
-    rings, peers = _rings(members), _peers(members) if frames and _is_in_wait(frames[0]) else []
-    is_recorded = any(not entry["retired"] for ring in rings for entry in ring["entries"])
+    dump = _dump(members)
+    is_recorded = any(not entry["retired"] for entry in dump["entries"])
     if not is_recorded and (call := _unrecorded_call(frames, members)):
-        _add_entry(rings, *call)
-    return {"rings": rings, "blocked_on": peers}
+        _add_entry(dump, *call)
+    return {"dump": dump, "blocked_on": _peers(thread, members)}
 
 
-def after_failed_call(trace: TracebackType | None) -> dict[str, Any]:
+def after_failed_call() -> dict[str, Any]:
     """gloo records a collective that failed as finished, so the last one is opened again."""
-    rings = _rings(_members())
-    names = [frame.f_code.co_name for frame, _ in traceback.walk_tb(trace)]
-    is_transfer = bool({"send", "recv"} & set(names[-1:])) or bool(_transfers)
-    for ring in [] if is_transfer else rings:
-        if (entries := ring["entries"]) and entries[-1]["profiling_name"].startswith("gloo"):
-            entries[-1]["retired"], ring["pg_status"] = False, {}
-    return {"rings": rings, "blocked_on": []}
+    dump, peers = _dump(members := _members()), _peers(threading.get_ident(), members)
+    for entry in [] if peers else dump["entries"][-1:]:
+        entry["retired"] &= not entry["profiling_name"].startswith("gloo")
+    return {"dump": dump, "blocked_on": peers}
 
 
-def _is_in_wait(frame: FrameType) -> bool:
-    """A rank that has posted a receive may be doing anything else."""
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-    return not line or "wait" in line or frame.f_globals is vars(_c10d)
-
-
-def _peers(members: dict[str, list[int]]) -> list[int]:
-    peers = set()
-    for work, (name, peer) in list(_transfers.items()):
-        if name in members and not work.is_completed():
-            peers.update(members[name] if peer == _ANY_RANK else [members[name][peer]])
-    return sorted(peers - {dist.get_rank()}) if peers else []
+def _peers(thread: int, members: dict[str, list[int]]) -> list[int]:
+    name, peer = _awaited.get(thread) or ("", 0)
+    if name not in members:
+        return []
+    ranks = members[name] if peer == _ANY_RANK else [members[name][peer]]
+    return [rank for rank in ranks if rank != dist.get_rank()]
 
 
 def _unrecorded_call(
@@ -153,12 +165,10 @@ def _unrecorded_call(
     return (call, name, members[name]) if name in members else None
 
 
-def _add_entry(rings: list[dict[str, Any]], call: str, group: str, ranks: list[int]) -> None:
+def _add_entry(dump: dict[str, Any], call: str, group: str, ranks: list[int]) -> None:
     """As the first call of a group of its own, since it has no number among the real group's."""
-    if not rings or any(not e["profiling_name"].startswith("gloo") for e in rings[-1]["entries"]):
-        rings.append({"entries": [], "pg_config": {}})
-    name = f"{group}/{call}"
-    rings[-1]["pg_config"][name] = {"name": name, "desc": "", "ranks": str(ranks)}
+    name = f"{group}{UNRECORDED}{call}"
+    dump["pg_config"][name] = {"name": name, "desc": "", "ranks": str(ranks)}
     entry = {"process_group": (name, ""), "profiling_name": f"gloo:{call}", "collective_seq_id": 1}
     entry |= {"state": "scheduled", "retired": False, "time_created_ns": time.time_ns()}
-    rings[-1]["entries"].append(entry)
+    dump["entries"].append(entry)

@@ -249,7 +249,7 @@ class _Reporter:
             stack=[(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames],
         )
         if from_a_peer:
-            self._send(kind="snapshot", **calls.after_failed_call(trace))
+            self._send(kind="snapshot", **calls.after_failed_call())
 
     def _at_exit(self) -> None:
         """A thread that returns from torch while Python shuts down would abort the process."""

@@ -51,7 +51,7 @@ class Job:
     def admit(self, process: Process) -> None:
         """A rank that is here already has been restarted, and its attempt is over."""
         for other in self.processes:
-            other.check()
+            other.check(at_once=True)
         if any(p is not process and p.is_gone and p.rank == process.rank for p in self.processes):
             self.processes = [other for other in self.processes if not other.is_gone]
             self._endings.clear()
@@ -60,7 +60,7 @@ class Job:
         if process not in self.processes:
             self.processes.append(process)
         self._joined_at = self._ask_at = time.monotonic()
-        self._quiet_s = self._due_s = 0
+        self._moved()
 
     def ended(self, ending: Ending) -> None:
         when = self._endings.get(ending.rank, (time.monotonic(), None))[0]
@@ -77,7 +77,7 @@ class Job:
     async def failure(self) -> Message:
         """What went wrong, once the job has ended."""
         for process in self.processes:
-            process.check()
+            process.check(at_once=True)
         if task := self._tasks.get("failure"):
             await asyncio.wait([task])
         cause, several = self._cause(), bool(self._peers or self._head_host)

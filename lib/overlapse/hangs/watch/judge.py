@@ -82,7 +82,7 @@ class Judge:
 
     def failed(self, reports: Sequence[Report], size: int, cause: Ending) -> None:
         """Look behind a collective's error. Ranks that have died since are not its cause."""
-        alive = [replace(r, condition="running", detail="") for r in reports if r.rings]
+        alive = [replace(r, condition="running", detail="") for r in reports if r.dump]
         dumps = dumps_of(alive, size)
         found = blame(evidence_of(dumps))
         is_explained = any(fault.kind == "mismatch" for fault in found.faults)
@@ -121,7 +121,7 @@ class Judge:
         self, reports: Sequence[Report], size: int, quiet: str, quiet_s: float
     ) -> None:
         alive = [report for report in reports if report.condition != "exited"]
-        has_groups = any(ring["pg_config"] for report in alive for ring in report.rings)
+        has_groups = any(report.dump.get("pg_config") for report in alive)
         self._places = {_place(report.stack) for report in alive}
         is_over = not has_groups and all(report.condition == "running" for report in alive)
         if not (self._has_spoken or is_over or any(self._is_busy(r, quiet_s) for r in alive)):

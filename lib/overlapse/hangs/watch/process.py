@@ -40,7 +40,7 @@ class Process:
         self.is_gone = self._is_unwatched = self._is_closed = False
         self._ending: Ending | None = None
         self._moved_at = self._beat_at = self._stack_at = time.monotonic()
-        self._yielded_at = 0.0
+        self._yielded_at = self._missed_at = 0.0
         self._stack: Stack = []
         self._samples: deque[Sample] = deque(maxlen=_SAMPLES)
         self._snapshot: Message = {}
@@ -99,11 +99,15 @@ class Process:
             await asyncio.sleep(0.01)
         self._is_unwatched = True
 
-    def check(self) -> None:
+    def check(self, at_once: bool = False) -> None:
         if self.is_gone or not self.hello or not (self._pid or self._is_closed):
             return
         status = status_of(self._pid) if self._pid else None
         if status and status.state not in "ZX" and not (self._is_closed and status.wait_status):
+            return
+        self._missed_at = self._missed_at or time.monotonic()
+        # Until its socket closes its last words may be unread, but a child can keep that open.
+        if not (self._is_closed or at_once or time.monotonic() - self._missed_at > 1):
             return
         self.is_gone, code = True, None
         if status and status.wait_status:
@@ -143,7 +147,7 @@ class Process:
             self._stack, self._stack_at = stack, time.monotonic()
 
     def signal(self, number: int) -> None:
-        self.check()
+        self.check(at_once=True)
         if self._pid and not self.is_gone:
             with contextlib.suppress(OSError):
                 os.kill(self._pid, number)
@@ -153,7 +157,7 @@ class Process:
         return status.state if status else ""
 
     async def report(self) -> Report:
-        self.check()
+        self.check(at_once=True)
         self._read_stack()
         now, others = time.monotonic(), self._stacks.others() if self._stacks else {}
         others.pop(self._reporter, None)
@@ -180,7 +184,7 @@ class Process:
             stack=self._stack if condition != "exited" else [],
             stack_age_s=round(now - self._stack_at, 1) if self.is_gone else 0,
             threads=list(others.values()),
-            rings=self._snapshot.get("rings", []),
+            dump=self._snapshot.get("dump", {}),
             blocked_on=self._snapshot.get("blocked_on", []),
         )
 

@@ -38,7 +38,7 @@ class Report:
     stack: Stack = field(default_factory=list)
     stack_age_s: float = 0
     threads: list[Stack] = field(default_factory=list)  # The others.
-    rings: list[Dump] = field(default_factory=list)
+    dump: Dump = field(default_factory=dict)
     blocked_on: list[int] = field(default_factory=list)
 
     @classmethod
@@ -49,34 +49,31 @@ class Report:
         return cls(rank=rank, host=host, condition="silent", detail="its node does not answer")
 
 
-def dumps_of(reports: Sequence[Report], size: int, busy: Collection[int] = ()) -> dict[str, Dump]:
-    """By their files' names. `busy` ranks are at work, and not to blame for being late."""
+def dumps_of(reports: Sequence[Report], size: int, busy: Collection[int] = ()) -> dict[int, Dump]:
+    """By rank. `busy` ones are at work, and not to blame for being late."""
     dumps = {}
     for report in reports:
         seen = {name: getattr(report, name) for name in _SAVED}
         seen |= {"world_size": size, "blocked_on": report.blocked_on, "busy": report.rank in busy}
-        first, *others = report.rings or [{}]
-        dumps[f"rank_{report.rank}.json"] = first | {WATCHED: seen}
-        for ring in others:
-            dumps[f"gloo_rank_{report.rank}.json"] = ring | {WATCHED: {"rank": report.rank}}
+        dumps[report.rank] = report.dump | {WATCHED: seen}
     return dumps
 
 
-def evidence_of(dumps: dict[str, Dump]) -> Job:
+def evidence_of(dumps: dict[int, Dump]) -> Job:
     job = Job()
-    for dump in dumps.values():
-        add_dump(job, dump[WATCHED]["rank"], dump)
+    for rank, dump in dumps.items():
+        add_dump(job, rank, dump)
     return job
 
 
-def save(dumps: dict[str, Dump], out: str) -> str:
+def save(dumps: dict[int, Dump], out: str) -> str:
     """To a new folder in `out`, or else in the temporary one. Returns where, in words."""
     problem = None
     for parent in (out, tempfile.gettempdir()):
         try:
             folder = _new_folder(Path(parent))
-            for name, dump in dumps.items():
-                write_whole(folder / name, json.dumps(dump))
+            for rank, dump in dumps.items():
+                write_whole(folder / f"rank_{rank}.json", json.dumps(dump))
         except (OSError, OverlapseError) as error:
             problem = problem or error
         else:
