@@ -4,6 +4,7 @@ Ranks vote in their own groups, and for twins: those that made the same calls in
 same role, as the ranks of two tensor-parallel groups do. Stages of a pipeline are no twins.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -79,18 +80,18 @@ class Majority:
         return sorted(odd) if len(odd) < len(circle) else []
 
     def _skipped_a_transfer(self, number: int) -> bool:
-        """Whether fewer sends and receives led up to a rank's call than to each earlier like it."""
+        """Whether fewer sends and receives led up to a rank's call than to the last two like it."""
         for own in (m.calls[number] for m in self._waits.blocking(number) if number in m.calls):
-            calls = {
-                c.number: c for c in self._waits.job.ranks[number].calls if c.group == own.group
-            }
-            gaps = {
-                at: call.transfers - calls[at - 1].transfers
-                for at, call in calls.items()
-                if (call.operation, call.elements) == (own.operation, own.elements)
-                and at - 1 in calls
-            }
-            if own.number in gaps and gaps.pop(own.number) < min(gaps.values(), default=0):
+            calls = [
+                call for call in self._waits.job.ranks[number].calls if call.group == own.group
+            ]
+            gaps = [
+                call.transfers - before.transfers
+                for before, call in itertools.pairwise(calls)
+                if before.number + 1 == call.number <= own.number
+                and (call.operation, call.elements) == (own.operation, own.elements)
+            ]
+            if len(gaps) > 2 and gaps[-1] < min(gaps[-3:-1]):
                 return True
         return False
 

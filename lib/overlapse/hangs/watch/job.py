@@ -72,6 +72,7 @@ class Job:
             for peer in self._peers:
                 peer.channel.send(kind="ended", ending=asdict(replace(cause, text="", stack=[])))
             if not before and not self.judge.hang:  # The launcher is about to end the others.
+                self._quiet_s = self._due_s = 0
                 self._start("failure", self._examine_failure)
 
     async def failure(self) -> Message:
@@ -135,7 +136,9 @@ class Job:
         self._has_moved()
         if self._quiet_s < quiet_s or len({report.rank for report in reports}) < len(reports):
             return  # It has moved meanwhile, or these are the ranks of two jobs.
-        if self._head_host and not any(report.rank == 0 for report in reports):
+        if cause := self._cause():  # Ranks that have died of it, or since, are not to blame.
+            reports = [r for r in reports if r.rank == cause.rank or r.condition != "dead"]
+        if self._head_host and not any(process.rank == 0 for process in self.processes):
             self.judge.cut_off(reports, self._size, quiet_s, self._head_host)
         else:
             self.judge.stalled(reports, self._size, quiet_s)
