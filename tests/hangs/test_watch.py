@@ -62,7 +62,8 @@ def test_the_culprit_is_named_alone_and_the_evidence_says_the_same(jobs, name):
     ]
     assert re.search(said, output, re.S)
     assert f"The stack of rank {culprit}," in output
-    assert re.search(rf"the job failed: it hung. Rank {culprit},.*\nstatus 1\n", output)
+    assert f"the job failed: it hung. Rank {culprit}," in output
+    assert output.endswith("status 1\n")
     saved = Path(re.findall(r"overlapse hang (\S+)", output)[-1])
     table = HangAnalysis(saved).table("ranks")
     assert table.query("verdict in ('culprit', 'suspect')")["rank"].tolist() == [culprit]
