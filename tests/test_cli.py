@@ -95,7 +95,8 @@ def test_a_mistake_found_inside_a_notebook_looks_the_same():
 
 def test_apply_runs_a_job_under_the_policy_and_passes_its_status_on():
     done = overlapse("apply", "good.conf", "--", sys.executable, "-c", JOB, "--", "--help")
-    assert (done.returncode, done.stdout, done.stderr) == (7, "tree ll 4 -- --help\n", "")
+    assert (done.returncode, done.stdout) == (7, "tree ll 4 -- --help\n")
+    assert done.stderr == "overlapse: the job failed with status 7.\n"
 
 
 def test_apply_says_that_advice_on_buckets_is_for_the_script(tmp_path):
@@ -117,7 +118,7 @@ def test_apply_takes_a_run_folder_for_its_policy():
 def test_tune_says_when_the_command_itself_failed():
     done = overlapse("tune", "--", sys.executable, "missing.py")
     assert done.returncode == 2
-    assert "the command failed" in done.stderr and "PYTHONPATH" not in done.stderr
+    assert "the job failed" in done.stderr and "PYTHONPATH" not in done.stderr
 
 
 def test_apply_passes_a_signal_on():

@@ -110,6 +110,7 @@ def test_a_signal_after_the_job_leaves_its_status(numbers, analysed):
         **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
     ) as wrapper:
         assert wrapper.stdout.readline() == b"analysing\n"
+        assert b"failed with status 3" in wrapper.stderr.readline()
         for number in numbers:
             wrapper.send_signal(number)
             if number == SIGINT:

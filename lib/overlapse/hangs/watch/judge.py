@@ -8,7 +8,7 @@ from dataclasses import replace
 from overlapse.core.commands import inert
 from overlapse.core.errors import say
 from overlapse.hangs import verdict
-from overlapse.hangs.blame import Diagnosis, blame
+from overlapse.hangs.blame import Diagnosis, Fault, blame
 from overlapse.hangs.evidence import Frame
 from overlapse.hangs.watch.failure import Ending, has_waited
 from overlapse.hangs.watch.options import Watch
@@ -19,7 +19,7 @@ from overlapse.hangs.wording import at, listed, named, script_line, verb
 # For a rank that may be in one long call. It is half of NCCL's ten minutes in PyTorch.
 _PATIENCE_SECONDS, _PATIENCE_LIMITS = 300, 5
 _MOST_PLACES = 4
-_PROVEN = ("dead", "stopped", "exited", "mismatch")
+_PROVEN = ("dead", "stopped", "exited", "extra")
 _LATE = ("absent", "silent")
 
 
@@ -57,7 +57,7 @@ class Judge:
         ]
         busy = [report for report in late if self._is_busy(report, quiet_s)]
         self._places = {_place(report.stack) for report in late}
-        if not any(fault.kind in _PROVEN for fault in found.faults):
+        if not any(map(_is_proven, found.faults)):
             if not late:
                 busy = [report for report in reports if self._may_end_it(report, found, quiet_s)]
             if busy:  # One that is idle may be waiting for a busy one, as at a file's lock.
@@ -120,7 +120,7 @@ class Judge:
     def _nobody_waits(
         self, reports: Sequence[Report], size: int, quiet: str, quiet_s: float
     ) -> None:
-        alive = [report for report in reports if report.condition != "exited"]
+        alive = [report for report in reports if report.condition not in ("exited", "dead")]
         has_groups = any(report.dump.get("pg_config") for report in alive)
         self._places = {_place(report.stack) for report in alive}
         is_over = not has_groups and all(report.condition == "running" for report in alive)
@@ -139,6 +139,11 @@ class Judge:
             then = "Its ranks are being ended, as --kill asks."
         say(f"{lead}\n" + "\n\n".join(filter(None, parts)) + f"\n{then}")
         self._has_spoken = True
+
+
+def _is_proven(fault: Fault) -> bool:
+    """Whether no amount of waiting would end it. A tie leaves open only who is wrong."""
+    return fault.kind == "mismatch" or (fault.kind in _PROVEN and fault.certain)
 
 
 def _wait(ranks: Sequence[int]) -> str:
