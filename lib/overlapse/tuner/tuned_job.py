@@ -137,10 +137,9 @@ class TunedJob(Results):
     def _answer(self) -> dict[str, str]:
         answer = self._outcome.answer()
         use, profile = answer.pop("To use it", ""), answer.pop("Next", "")
-        commands = {
-            "Next, use the policy": use,
-            "Next, find what is slow": profile if use else "overlapse profile -- COMMAND",
-        }
+        if not (use or self._outcome.failure):
+            profile = "overlapse profile -- COMMAND"
+        commands = {"Next, use the policy": use, "Next, find what is slow": profile}
         return {label: text for label, text in commands.items() if text} | answer
 
     def _reply(self) -> str:
