@@ -32,4 +32,5 @@ TERMS = {
 
 
 def terms_in(text: str) -> dict[str, str]:
-    return {term: words for term, words in TERMS.items() if re.search(rf"(?i)\b{term}", text)}
+    found = (term for term in TERMS if re.search(rf"(?i)\b{term}s?\b(?! group)", text))
+    return {term: TERMS[term] for term in found}
