@@ -34,9 +34,8 @@ def write(folder: Path, ranks: int, entries: int, as_json: bool) -> int:
     for rank, dump in enumerate(job.with_program(culprit, job.programs[culprit][:9]).dumps()):
         own = dump["entries"]
         ring = [own[n % 7] for n in range(entries - len(own))] + own
-        dump["entries"] = [
-            entry | {"record_id": 5000 + n, "frames": list(frames)} for n, entry in enumerate(ring)
-        ]
+        ring = [e | {"record_id": 5000 + n, "frames": list(frames)} for n, e in enumerate(ring)]
+        dump = dump | {"entries": ring}  # Not kept: a child's peak of memory starts at ours.
         if as_json:
             (folder / f"rank_{rank}.json").write_text(json.dumps(made_dumps.in_json(dump)))
         else:

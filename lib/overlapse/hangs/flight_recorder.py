@@ -45,10 +45,12 @@ _OPERATIONS = {
     "broadcast": "broadcast",
 }
 _SAME_SIZE = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "send", "recv")
-# The pickle opcodes that build plain data, less those that carry a length. An index into the memo
+# The pickle opcodes that build plain data, less those of any length. An index into the memo
 # is bounded, since the unpickler would reserve memory up to it.
 _PLAIN = re.compile(
-    rb"(?:[hqK\x80].|[}\]()Nasetu\x85-\x89\x94]|M..|[Jj]....|r..[\0-\x3f]\0|[G\x95].{8})*+", re.S
+    rb"(?:[hqK\x80].|[}\]()Nasetu\x85-\x89\x94]|M..|[Jj]....|r..[\0-\x3f]\0"
+    rb"|(?:[G\x95]|\x8a\x08).{8})*+",
+    re.S,
 )
 _LENGTH_BYTES = {b"X": 4, b"\x8c": 1, b"\x8a": 1, b"B": 4, b"C": 1}
 _CODE = b"cRib\x81\x82\x83\x84\x92\x93oPQ"
