@@ -128,6 +128,12 @@ def test_enqueued_is_not_executed(tmp_path):
     assert judged(save(stopped(job, 6, 10).dumps(), tmp_path / "crashed")) == ([], [6])
 
 
+def test_the_one_of_a_pair_that_is_left_in_a_call_may_have_made_the_right_one(tmp_path):
+    job = MadeJob({"0": [0, 1]}, [[Op("0", "all_reduce")] * n for n in (4, 3)], failed_gpus={1: 1})
+    assert judged(save(job.dumps(only_active=True), tmp_path / "unfinished")) == ([], [1])
+    assert judged(save(job.dumps(), tmp_path / "whole")) == ([1], [])
+
+
 def test_missing_dumps_lower_the_verdict(tmp_path):
     dumps = stopped(mesh(1, 8), 5, 4).dumps()
 

@@ -1,123 +1,19 @@
 """Following the waits of a hung job to the ranks where they end."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Literal, NamedTuple
 
 from overlapse.hangs import wording
-from overlapse.hangs.evidence import ROOTED, Frame, Job, Rank
+from overlapse.hangs.circles import circles
+from overlapse.hangs.diagnosis import Diagnosis, Fault, Kind
+from overlapse.hangs.evidence import ROOTED, Job
 from overlapse.hangs.majority import Majority
 from overlapse.hangs.waits import Meeting, Waits, variants
 from overlapse.hangs.wording import call_named, named, verb
 
-Kind = Literal[
-    "dead",
-    "stopped",
-    "mismatch",  # The same call of a group differs between its members.
-    "order",  # Ranks wait for each other in a circle.
-    "extra",  # It made a call that most members did not.
-    "exited",
-    "silent",
-    "absent",  # Alive, in no call, and awaited.
-    "device",  # It made the call, and its GPU does not run or finish it.
-    "unheard",  # Awaited, and nothing is known of it.
-    "network",  # Everyone has arrived, and nobody finishes.
-]
-_Node = int | Meeting
-# Where a rank can wait for others without an entry in the flight recorder.
-_UNRECORDED = ("distributed_c10d.py", "rendezvous.py")
 _EXTRA = "the few that made the call may have made one too many"
 _HIDDEN = "gloo's dumps would not show a wait in a send or receive"
-
-
-@dataclass(frozen=True)
-class Fault:
-    kind: Kind
-    ranks: tuple[int, ...]  # None for the network.
-    certain: bool
-    what: str  # Words that follow the ranks' names, in the singular and plural alike.
-    meeting: Meeting | None = None
-    doubt: str = ""
-
-
-class Verdict(NamedTuple):
-    verdict: Literal["culprit", "suspect", "waiting", "unknown"]
-    reason: str
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    waits: Waits
-    faults: list[Fault]  # The gravest first.
-
-    @property
-    def job(self) -> Job:
-        return self.waits.job
-
-    @property
-    def hung(self) -> bool:
-        """Whether some rank waits, or is at fault."""
-        timed_out = any(rank.timed_out for rank in self.job.ranks.values())
-        return bool(self.faults or self.waits.meetings or self.job.remarks or timed_out)
-
-    @property
-    def culprits(self) -> list[int]:
-        return self._judged("culprit")
-
-    @property
-    def suspects(self) -> list[int]:
-        return self._judged("suspect")
-
-    @property
-    def waiting(self) -> list[int]:
-        return self._judged("waiting")
-
-    @cached_property
-    def verdicts(self) -> dict[int, Verdict]:
-        """For every rank of the job."""
-        blamed = {
-            rank: Verdict(
-                "culprit" if fault.certain else "suspect",
-                fault.what + (f", but {fault.doubt}" if fault.doubt else ""),
-            )
-            for fault in reversed(self.faults)
-            for rank in fault.ranks
-        }
-        return {rank: blamed.get(rank) or self._unblamed(rank) for rank in range(self.job.size)}
-
-    def _judged(self, verdict: str) -> list[int]:
-        return [rank for rank, found in self.verdicts.items() if found.verdict == verdict]
-
-    @cached_property
-    def _reasons(self) -> dict[Meeting, str]:
-        return {
-            meeting: f"waits{f' for {named(whom)}' if (whom := self.awaited(meeting)) else ''} "
-            f"in {call_named(self.job, meeting.call)}"
-            for meeting in self.waits.meetings
-        }
-
-    def awaited(self, meeting: Meeting) -> list[int]:
-        here = [rank for fault in self.faults if fault.meeting is meeting for rank in fault.ranks]
-        return sorted({*meeting.awaited, *(rank for rank in here if rank in meeting.calls)})
-
-    def place(self, rank: int) -> Meeting | None:
-        """The call that a rank waits in. Of several, the first that lacks a member."""
-        blocking = self.waits.blocking(rank)
-        return next((m for m in blocking if m.awaited), next(iter(blocking), None))
-
-    def _unblamed(self, number: int) -> Verdict:
-        rank = self.job.ranks.get(number, Rank())
-        if meeting := self.place(number):
-            return Verdict("waiting", self._reasons[meeting])
-        if rank.timed_out:
-            return Verdict("waiting", "gave up waiting for a peer")
-        if self.hung and _in_torch_distributed(rank.stack):
-            return Verdict("waiting", f"waits in {rank.stack[0].function}, which leaves no entry")
-        if rank.condition or rank.dumped:
-            return Verdict("unknown", rank.detail or "is in no collective")
-        return Verdict("unknown", "left no dump, and nothing shows where it is")
 
 
 def blame(job: Job) -> Diagnosis:
@@ -226,7 +122,7 @@ class _Inquiry:
 
     def _is_idle(self, number: int) -> bool:
         rank = self._job.ranks[number]
-        return not (self._waits.of[number] or rank.timed_out or _in_torch_distributed(rank.stack))
+        return not (self._waits.of[number] or rank.timed_out or rank.in_torch_distributed)
 
     def _absences(self) -> Iterator[Fault]:
         alike: dict[tuple[Kind, Meeting, str, str], list[int]] = defaultdict(list)
@@ -327,12 +223,18 @@ class _Inquiry:
 
     def _lagging(self, meeting: Meeting, stuck: list[int]) -> Fault:
         what = f"never finished {self._call(meeting)}, which {named(meeting.done)} finished"
-        call, done = meeting.call, meeting.done
-        sure = len(stuck) == 1 and not call.group.gloo and call.batch is None
-        sure &= call.operation not in ROOTED and all(self._waits.of[rank] for rank in done)
-        sure &= self._job.ranks[stuck[0]].dumped
-        doubt = "" if sure else "a link that failed in the middle of the call would look the same"
-        return Fault("device", tuple(stuck), sure, what, meeting, doubt)
+        call, done, waits = meeting.call, meeting.done, self._waits
+        sure = len(stuck) == 1 and self._job.ranks[stuck[0]].dumped and all(map(waits.of.get, done))
+        if not sure or call.group.gloo or call.batch is not None or call.operation in ROOTED:
+            doubt = "a link that failed in the middle of the call would look the same"
+            return Fault("device", tuple(stuck), False, what, meeting, doubt)
+        ours, theirs = (waits.enqueued(rank, call.group) or 0 for rank in (stuck[0], done[0]))
+        later = [c.number for c in waits.unfinished[done[0]] if c.group == call.group]
+        far_ahead = theirs > ours + 1 or min(later, default=theirs + 1) > call.number + 1
+        if len(done) > 1 or done[0] in meeting.calls or far_ahead:
+            return Fault("device", tuple(stuck), True, what, meeting)
+        doubt = "the other rank may have made a smaller call, which is not on record"
+        return Fault("device", tuple(stuck), False, what, meeting, doubt)
 
     def _all_inside(self, meeting: Meeting) -> Fault:
         inside, call = meeting.inside, meeting.call
@@ -356,25 +258,9 @@ class _Inquiry:
         return Fault("network", (), False, what, meeting)
 
     def _circles(self) -> Iterator[Fault]:
-        waits = self._waits
         causes = [fault.meeting for fault in self._found if fault.meeting]
-        explained = _reach([*self._blamed, *causes], _reversed(waits.of))
-        blocking = {rank: waits.blocking(rank) for rank in waits.of if rank not in explained}
-        backwards = _reversed(blocking)
-
-        def forwards(node: _Node) -> Iterable[_Node]:
-            return blocking.get(node, ()) if isinstance(node, int) else node.awaited
-
-        for start in blocking:
-            while start not in explained:
-                ahead, behind = _reach([start], forwards), _reach([start], backwards)
-                beyond = [n for n in ahead if isinstance(n, int) and n not in behind]
-                if not beyond and len(circle := [n for n in ahead if isinstance(n, int)]) > 1:
-                    yield from self._circle(sorted(circle))
-                if beyond and beyond[-1] not in explained:
-                    start = beyond[-1]
-                else:
-                    explained |= behind
+        for circle in circles(self._waits, [*self._blamed, *causes]):
+            yield from self._circle(circle)
 
     def _circle(self, circle: list[int]) -> Iterator[Fault]:
         odd = self._majority.out_of_order(circle)
@@ -452,32 +338,3 @@ class _Inquiry:
 def _described(meeting: Meeting, rank: int) -> str:
     call = meeting.calls[rank]
     return wording.operation(call) + wording.contents(call)
-
-
-def _in_torch_distributed(stack: list[Frame]) -> bool:
-    return bool(stack) and stack[0].file.endswith(_UNRECORDED)
-
-
-def _reversed(meetings: dict[int, list[Meeting]]) -> Callable[[_Node], Collection[_Node]]:
-    """For a rank, the calls that await it. For a call, the ranks that wait in it."""
-    waiters: dict[_Node, list[_Node]] = defaultdict(list)
-    for rank, own in meetings.items():
-        for meeting in own:
-            waiters[meeting].append(rank)
-    for meeting in [node for node in waiters if isinstance(node, Meeting)]:
-        for rank in meeting.awaited:
-            waiters[rank].append(meeting)
-    return lambda node: waiters.get(node, ())
-
-
-def _reach(
-    starts: Iterable[_Node], following: Callable[[_Node], Iterable[_Node]]
-) -> dict[_Node, None]:
-    """The nodes that can be reached, the nearest first."""
-    found = dict.fromkeys(starts)
-    for node in (queue := list(found)):
-        for other in following(node):
-            if other not in found:
-                found[other] = None
-                queue.append(other)
-    return found

@@ -83,6 +83,12 @@ class Rank:
     def unfinished(self) -> list[Call]:
         return [call for call in self.calls if not call.finished]
 
+    @property
+    def in_torch_distributed(self) -> bool:
+        """There a rank can wait for others without an entry in the flight recorder."""
+        files = ("distributed_c10d.py", "rendezvous.py")
+        return bool(self.stack) and self.stack[0].file.endswith(files)
+
 
 @dataclass(kw_only=True)
 class Job:

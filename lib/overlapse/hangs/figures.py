@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch, FancyBboxPatch, Patch
 
 from overlapse.hangs import verdict, wording
-from overlapse.hangs.blame import Diagnosis, Fault
+from overlapse.hangs.diagnosis import Diagnosis, Fault
 from overlapse.hangs.waits import Meeting
 from overlapse.results import style
 

@@ -17,9 +17,11 @@ from overlapse.core.files import too_large
 from overlapse.core.large_files import text_blocks
 from overlapse.core.sources import Paths, Unreadable
 from overlapse.hangs import flight_recorder, job_output, status_report, verdict
-from overlapse.hangs.blame import Diagnosis, blame
+from overlapse.hangs.blame import blame
+from overlapse.hangs.diagnosis import Diagnosis
 from overlapse.hangs.evidence import MOST_RANKS, Job
 from overlapse.hangs.logged_calls import LoggedCalls
+from overlapse.hangs.pickles import unpickled
 
 _MOST_BYTES = 2**28  # A dump of 2,000 entries has one or two million.
 _MOST_LISTED = 20
@@ -96,7 +98,7 @@ class _Evidence:
             data = b"".join([start, *itertools.islice(blocks, _MOST_BYTES // sources.BLOCK_BYTES)])
         if len(data) > _MOST_BYTES:
             raise too_large(path, _MOST_BYTES)
-        dump = _from_json(data) if is_json else flight_recorder.unpickled(data)
+        dump = _from_json(data) if is_json else unpickled(data)
         if not flight_recorder.is_dump(dump):
             raise Unreadable(_FOREIGN)
         job, rank = Job(), _rank_of(path, dump)

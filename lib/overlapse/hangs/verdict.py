@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from overlapse.core.commands import inert
 from overlapse.hangs import wording
-from overlapse.hangs.blame import Diagnosis, Fault, Kind
+from overlapse.hangs.diagnosis import Diagnosis, Fault, Kind
 from overlapse.hangs.evidence import Frame, Rank
 from overlapse.hangs.waits import Meeting
 from overlapse.hangs.wording import named, subject, verb

@@ -8,7 +8,8 @@ from dataclasses import replace
 from overlapse.core.commands import inert
 from overlapse.core.errors import say
 from overlapse.hangs import verdict
-from overlapse.hangs.blame import Diagnosis, Fault, blame
+from overlapse.hangs.blame import blame
+from overlapse.hangs.diagnosis import Diagnosis, Fault
 from overlapse.hangs.evidence import Frame
 from overlapse.hangs.watch.failure import Ending, has_waited
 from overlapse.hangs.watch.options import Watch
