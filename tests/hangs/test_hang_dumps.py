@@ -158,6 +158,12 @@ def test_a_wrapped_ring_lowers_the_verdict_unless_its_counters_tell(tmp_path):
     assert "Raise TORCH_FR_BUFFER_SIZE" in hang.limits()[0]
 
 
+def test_gloos_count_of_completed_calls_can_lag(tmp_path):
+    dumps = stopped(mesh(2, 2, backend="gloo"), 0, 13).dumps()
+    dumps[0]["pg_status"]["2"]["last_completed_collective"] -= 2
+    assert judged(save(dumps, tmp_path)) == ([0], [])
+
+
 def test_calls_that_an_abort_ended_did_not_finish(tmp_path):
     dumps = stopped(mesh(1, 4), 1, 4).dumps()
     for entry in (entry for dump in dumps for entry in dump["entries"]):

@@ -156,8 +156,11 @@ def _add_rings(job: Job, number: int, dump: Dump) -> None:
         rest = [entry for entry in entries if not entry["profiling_name"].startswith("gloo")]
         names = [str(name) for name in dump.get("pg_config") or () if name]
         _add_ring(job, number, rest, {} if on_gloo else status, names, gloo=False)
-    elif all(entry["retired"] for entry in entries):  # Gloo's counters include its transfers.
-        job.rank(number).overflowed |= any(at.enqueued > at.completed for at in status.values())
+    elif entries[0].get("record_id"):
+        # Gloo's threads write the last completed call in any order, so it is only a hint.
+        gone = status.keys() - {entry.get("pg_id") for entry in entries}
+        if any(status[role].enqueued > status[role].completed for role in gone):
+            job.rank(number).doubt = "its ring has wrapped, and may have lost an unfinished call"
 
 
 def _add_ring(
