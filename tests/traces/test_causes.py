@@ -132,6 +132,7 @@ def test_a_healthy_job_has_no_cause_and_no_straggler(tmp_path):
         (pausing("<built-in function print>", 30, [0], 1, "python_function"), ("logging", "0", 29)),
         (pausing("cudaFree", 30, category="cuda_runtime"), ("allocator", "", 29)),
         (pausing("activation_checkpoint", 30, [1]), ("pause", "1", 29)),
+        (pausing("entire_frame_compile (dynamo_timed)", 80, every=4), ("compiling", "", 20)),
         (reading, ("sync", "", 10)),
         (looping, ("host", "", 28)),
         (stalled, ("queued kernels", "", 20)),

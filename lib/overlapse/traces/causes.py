@@ -72,6 +72,7 @@ class Causes:
         self._words = ON_CPU if steps.timelines[0].trace.on_cpu else ON_GPU
         self._other_kernels: Counter[str] = Counter()
 
+        self._each_step_us = self._over_ranks(self._steps["step_us"].to_numpy(), "max")
         self._missing_ranks = bool(tables.job.missing_ranks)
         self.unprofiled_us = _unprofiled_us(steps)
         # The first step begins with an empty queue, and holds the profiler's own start.
@@ -159,10 +160,11 @@ class Causes:
         for name, cause in CAUSES.items():
             if (lost := self.lost[name]).any():
                 saving_us = self._saving_us(lost, cause.judged)
-                if saving_us > cause.least * self.step_us:
+                step_us = self._typical(self._each_step_us, cause.judged)
+                if saving_us > cause.least * step_us:
                     ranks, words = self._evidence(name, lost)
                     texts = (text.format_map(words) for text in (cause.evidence, cause.remedy))
-                    share = 100 * saving_us / self.step_us
+                    share = 100 * saving_us / step_us
                     rows.append((name, ranks, round(saving_us, 3), share, *texts))
         table = pd.DataFrame(rows, columns=list(COLUMNS))
         return table.sort_values("saving_us", ascending=False, ignore_index=True)

@@ -106,7 +106,14 @@ class Losses:
 
     def _claim_pauses(self) -> None:
         # A collection can come within any other, and a checkpoint allocates and logs.
-        for doing in ("garbage collection", "checkpoint", "input", "logging", "allocator"):
+        for doing in (
+            "compiling",
+            "garbage collection",
+            "checkpoint",
+            "input",
+            "logging",
+            "allocator",
+        ):
             if len(host := self.line.during(doing)):
                 self.lost[doing] = self._claim_spans(host)
                 self.counts[doing] = self._sum_by_step(Union(*spans(host)).start)

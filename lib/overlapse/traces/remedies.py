@@ -40,6 +40,13 @@ CAUSES = {
         "Log less often, or from another thread (logging.handlers.QueueHandler).",
         judged="mean",
     ),
+    "compiling": Cause(
+        "Compiling",
+        "torch.compile holds up the {device} in {steps}, for {lost} a step on average.",
+        "If the job is still warming up, record later steps (profile's --skip). Otherwise "
+        "TORCH_LOGS=recompiles says why it compiles again.",
+        judged="mean",
+    ),
     "allocator": Cause(
         "Allocating memory",
         "The GPU has no work for {lost} a step during {count} calls such as {name}.",

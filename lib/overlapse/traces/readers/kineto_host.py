@@ -17,6 +17,7 @@ _DOINGS = {
     "checkpoint": r"torch\.save$|.*torch/(?:serialization|.*state_dict_saver)\.py\(\d+\): save$",
     "logging": r"logging$|<built-in function print>|.*logging/__init__\.py\(\d+\): _log$"
     r"|.*(?:wandb|tensorboard|mlflow)/.*\(\d+\): (?:log|add_)\w*$",
+    "compiling": r"(?:_compile\.compile_inner|entire_frame_compile|compile_fx\S*) \(dynamo_timed",
     "allocator": r"(?:cuda|hip)(?:Malloc|Free|Host(?:Alloc|Malloc)|FreeHost)$",
     "sync": r"(?:cu|hip)\w*Synchronize",
     "read": r"aten::(?:_local_scalar_dense|nonzero)$",
@@ -38,7 +39,7 @@ _LABELS = {
     "checkpoint": r"sav(?:e|ing).?(?:checkpoint|ckpt|model|state)|(?:checkpoint|ckpt).?sav",
     "logging": r"^\W*log(?:ging|.?metrics)?\W*$",
 }
-PAUSES = tuple(_LABELS)
+PAUSES = (*_LABELS, "compiling")
 _NO_LABEL = ("ProfilerStep#", "nccl:", "gloo:")
 _COMPUTE = re.compile(r"(?!autograd|torch::|profiler|_?c10d|FSDP)\w+::|Compiled|Torch-Compiled")
 _KNOWN = re.compile("|".join(f"({pattern})" for pattern in _DOINGS.values()))
