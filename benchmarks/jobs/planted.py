@@ -26,7 +26,7 @@ OUT, BACKEND, SECONDS, *NAMES = sys.argv[1:]
 RANK, ON_GPU = int(os.environ["RANK"]), BACKEND == "nccl"
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 DTYPE, SEQUENCE = (torch.bfloat16, 512) if ON_GPU else (torch.float32, 64)
-ROUNDS, BLOCK = (3, 3) if ON_GPU else (5, 4)
+ROUNDS, BLOCK = 3 if ON_GPU else 5, 4  # An even block, since some causes come every other step.
 WINDOW = Window(skip=2, steps=4)
 
 

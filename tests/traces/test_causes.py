@@ -239,8 +239,17 @@ def test_a_pipeline_has_bubbles(tmp_path):
     assert top(job(tmp_path, work=stages)) == ("bubbles", "", 30)
 
 
-def test_what_the_profiler_adds_is_no_cause(tmp_path):
-    job(tmp_path, looping)
+def slow_to_gather(ranks):
+    for rank in ranks:
+        rank.note("FSDP::pre_backward (layers.0)", 0.001)
+        rank.note("FSDP::all_gather_copy_out (layers.0)", 30)
+    meet(ranks, 0.1, "_allgather_base", within="FSDP::all_gather (layers.0)")
+    backward(ranks)
+
+
+@pytest.mark.parametrize("how", [{"before": looping}, {"work": slow_to_gather}])
+def test_what_the_profiler_adds_is_no_cause(tmp_path, how):
+    assert len(job(tmp_path, **how).table("causes"))
     (tmp_path / ".unprofiled").mkdir()
     times = tmp_path / ".unprofiled" / "99.json"
     times.write_text(json.dumps({"step_us": [53_000] * 3}))

@@ -123,7 +123,13 @@ class Causes:
         # The profiler slows only the host, so the device would not be without work for that long.
         real_us = (self._joined("starved_us") - self._overhead_us).clip(min=0)
         lost |= {cause: np.minimum(lost[cause], real_us) for cause in _HOST}
-        lost["host"] = (self._column("lost", "host") - self._overhead_us).clip(min=0)
+        # That time is in the short gaps between operators, also those that prepare calls.
+        lost["host"] = self._column("lost", "host")
+        gaps = {cause: self._column("preparing", cause) for cause in _CALLS} | {
+            "host": lost["host"]
+        }
+        added = (self._overhead_us / np.sum([*gaps.values()], axis=0).clip(min=1e-9)).clip(max=1)
+        lost |= {cause: lost[cause] - added * gap_us for cause, gap_us in gaps.items()}
         return lost
 
     def _extra_compute(self) -> dict[str, Times]:

@@ -32,6 +32,9 @@ class Losses:
         self.lost: dict[str, Times] = {}
         self.counts: dict[str, Times] = {}
         self.waited: dict[str, Times] = {}  # For other ranks, in the calls of a cause.
+        self.preparing: dict[
+            str, Times
+        ] = {}  # The part of a loss that is the host's work on calls.
         self.marked: dict[str, Marks] = {}  # The calls of a cause.
         self.longest_pause = 0.0, 0.0  # Its length and its start.
         self._launched = np.fmin(line.calls["launch_us"], line.calls["start_us"])
@@ -105,15 +108,9 @@ class Losses:
         return self.line.each_step(held)
 
     def _claim_pauses(self) -> None:
-        # A collection can come within any other, and a checkpoint allocates and logs.
-        for doing in (
-            "compiling",
-            "garbage collection",
-            "checkpoint",
-            "input",
-            "logging",
-            "allocator",
-        ):
+        # The first two can come within any other, and a checkpoint allocates and logs.
+        inner = "compiling", "garbage collection"
+        for doing in (*inner, "checkpoint", "input", "logging", "allocator"):
             if len(host := self.line.during(doing)):
                 self.lost[doing] = self._claim_spans(host)
                 self.counts[doing] = self._sum_by_step(Union(*spans(host)).start)
@@ -126,6 +123,7 @@ class Losses:
         self.lost[cause] = line.each_step(self._transfer & own)
         self.waited[cause] = line.each_step(self._waiting & own)
         if host is not None:
+            self.preparing[cause] = line.each_step(self._starved & Union(*spans(host)))
             self.lost[cause] += self._claim_spans(host)
         self.counts[cause], self.marked[cause] = self._sum_by_step(self._launched[marks]), marks
         self._transfer, self._waiting = self._transfer - own, self._waiting - own
@@ -224,7 +222,7 @@ class Losses:
         """Unblocked, the host would run ahead. If that is not enough, it is too slow."""
         line, starved, syncs = self.line, self._starved, self.line.during("sync")
         starved_us, gaps = line.each_step(starved), starved.end - starved.start
-        waits = Union(*spans(syncs))
+        waits = Union(*spans(syncs)) - Union(*spans(line.during("checkpoint")))
         self.blocked_us = self._sum_by_step(waits.start, waits.end - waits.start)
         self.lost["sync"] = np.minimum(starved_us, self.blocked_us)
         self.counts["sync"] = self._sum_by_step(waits.start)
