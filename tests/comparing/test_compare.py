@@ -24,11 +24,13 @@ DATA = Path(__file__).parents[1] / "data"
 LOADER = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
 
 
-def job(folder, steps=6, loader=(0, 0), gemm=7000, reduce=1000, count=1000, scale=1, seed=0):
+def job(
+    folder, steps=6, loader=(0, 0), gemm=7000, reduce=1000, count=1000, scale=1, seed=0, noise=50
+):
     """Two ranks load, run two kernels and reduce. A step takes 10 ms, give or take 0.5%."""
     chance, ranks, now = np.random.default_rng(seed), ([], []), 0.0
     for step in range(steps):
-        gemm_us, norm_us = round(scale * (gemm + chance.normal(0, 50))), round(scale * 2000)
+        gemm_us, norm_us = round(scale * (gemm + chance.normal(0, noise))), round(scale * 2000)
         end = now + max(loader) + gemm_us + norm_us + reduce
         for events, load_us in zip(ranks, loader, strict=True):
             start = now + load_us
@@ -88,6 +90,13 @@ def test_another_launch_of_one_job_is_the_same(healthy, tmp_path):
     """A t-test on its steps would call this launch slower."""
     comparison = compare(healthy, job(tmp_path, steps=40, scale=1.02))
     assert comparison.verdict == "same" and len(comparison.findings()) == 1
+
+
+def test_a_tenth_that_is_not_ruled_out_is_not_the_same(healthy, tmp_path):
+    noisy = job(tmp_path, steps=4, gemm=7450, noise=600)
+    step = compare(healthy, noisy).table("changes").iloc[0]
+    assert step["change_low_us"] < 0 < 1000 < step["change_high_us"]
+    assert step["verdict"] == "unclear"
 
 
 def on_cpu(folder, layers, layer_us):

@@ -19,6 +19,7 @@ _CAUSE_RATIO = 1.25
 _MOVED_PCT, _MOVED_RATIO, _NEW_RATIO = 5, 2, 10
 _BY_CHANCE = ("pause", "slower kernels", "queued kernels")  # One busy moment can give these.
 _NOTABLE_PACE = 0.05
+_ON_GPU = "kernels", "grids", "GPU"  # A persistent kernel has one grid for inputs of any size.
 _SHOWN = 3
 
 
@@ -49,9 +50,9 @@ def of_comparison(
     elif before.policy != after.policy:
         sentences += [f"Policy before: {before.policy}.", f"Policy after: {after.policy}."]
     if abs(pace - 1) > _NOTABLE_PACE:
-        work, device = ("operators", "CPU") if before.on_cpu else ("kernels", "GPU")
+        work, alike, device = ("operators", "shapes", "CPU") if before.on_cpu else _ON_GPU
         sentences.append(
-            f"The same {work}, on the same shapes, take {pace:.2f}x as long after. Unless the "
+            f"The same {work}, with the same {alike}, take {pace:.2f}x as long after. Unless the "
             f"change explains that, the {device}'s clock or its other load was different."
         )
     if before.hardware != after.hardware:

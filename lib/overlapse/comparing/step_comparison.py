@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 # that kept a GPU busy differed by up to 2.4% (docs/results.md). That for CPUs is a guess.
 GPU_SPREAD, CPU_SPREAD = 0.015, 0.025
 _LOOSE_SPREAD = 0.15  # Of idling, waiting and transfer, which depend on how the ranks fall in step.
-_WIDEST = 0.1  # Of the step: a wider margin cannot show that two runs are the same.
+_WIDEST = 0.1  # Of the step. Two runs are the same only if so large a change is ruled out.
 _BY_WAITING = 0.2  # Of the change. With one late rank of two, waiting is up to half of it.
 _KINDS = ("step", "part", "cause", "collective", "kernel")
 _WAIT = "part", "wait"
@@ -208,7 +208,7 @@ class StepComparison(Results):
         table = pd.concat(tables, ignore_index=True)
         whole_us = table["before_us"].where(table["kind"] == "step").ffill()
         low_us, high_us = table["change_low_us"], table["change_high_us"]
-        verdicts = [low_us > 0, high_us < 0, high_us - low_us <= 2 * _WIDEST * whole_us]
+        verdicts = [low_us > 0, high_us < 0, np.maximum(high_us, -low_us) < _WIDEST * whole_us]
         table.insert(8, "change_pct", 100 * table["change_us"] / whole_us)
         table.insert(9, "verdict", np.select(verdicts, ["slower", "faster", "same"], "unclear"))
         return table.round(3)
