@@ -184,27 +184,22 @@ def timed_launches(job: Job, out: Path, machine: Machine, rounds: int) -> list[L
 
 
 def time_jobs(jobs: list[Job], out: Path, machine: Machine, rounds: int) -> None:
-    left = [job for job in jobs if not (out / job.name / "times.json").exists()]
-    while left:
-        batch = {}
-        while left and sum(map(len, batch.values())) <= TOGETHER:
-            batch[left[0]] = timed_launches(left[0], out, machine, rounds)
-            left.pop(0)
-        take_turns([launch for launches in batch.values() for launch in launches], machine)
-        for job, launches in batch.items():
-            results = [
-                {"arm": launch.arm} | json.loads((launch.turn / "result.json").read_text())
-                for launch in launches
-            ]
-            text = json.dumps({"hardware": machine.label, "launches": results})
-            (out / job.name / "times.json").write_text(text)
+    """A job that was cut short is timed anew, so that its launches are neighbours in time."""
+    batch: list[Launch] = []
+    for job in jobs:
+        launches = timed_launches(job, out, machine, rounds)
+        if not all((launch.turn / "result.json").exists() for launch in launches):
+            batch += launches
+        if batch and (len(batch) > TOGETHER or job == jobs[-1]):
+            take_turns(batch, machine)
+            batch = []
 
 
 def row_of(job: Job, out: Path) -> dict[str, float]:
-    launches = json.loads((out / job.name / "times.json").read_text())["launches"]
-
     def times(arm: str, phase: str = "as is") -> list[float]:
-        return [own["step_ms"][phase] for own in launches if own["arm"] == arm]
+        files = sorted((out / job.name).glob("*/result.json"))
+        own = [file for file in files if file.parent.name.rstrip("-0123456789") == arm]
+        return [json.loads(file.read_text())["step_ms"][phase] for file in own]
 
     def ms(arm: str, phase: str = "as is") -> float:
         return fmean(times(arm, phase) or [float("nan")])
@@ -215,7 +210,7 @@ def row_of(job: Job, out: Path) -> dict[str, float]:
 
     bare, base = ms("bare"), ms("variables") if ms("variables") > 0 else ms("bare")
     row = {"bare_ms": bare, "apply": bare / ms("apply"), "by_hand": bare / ms("hand")}
-    each = [a / b for a, b in zip(times("bare"), times("apply"), strict=True)]
+    each = [a / b for a, b in zip(times("bare"), times("apply"), strict=False)]
     row |= {"rounds": len(each), "least": min(each), "most": max(each)}
     row |= {"no_link": bare / ms("hand", "no link"), "printed": printed("tune", "adopt", "keep")}
     row["remeasured"] = base / ms("apply")
@@ -230,7 +225,7 @@ def row_of(job: Job, out: Path) -> dict[str, float]:
 def report(jobs: list[Job], out: Path) -> None:
     import pandas as pd
 
-    done = [job for job in jobs if (out / job.name / "times.json").exists()]
+    done = [job for job in jobs if (out / job.name / "apply-0/result.json").exists()]
     if done:
         table = pd.DataFrame({(job.group, job.name): row_of(job, out) for job in done}).T
         gains = table[

@@ -12,13 +12,14 @@ from overlapse.tuner.outcome import Outcome
 STORED = Path(__file__).parents[1] / "data/stored/2/tuned"
 
 
-def closing_lines(folder, policy, event, speedup):
+def closing_lines(folder, policy, event, speedup, **figures):
     shutil.copytree(STORED, folder)
     (folder / "policy.conf").write_text(policy)
     log = folder / "tune/decisions.jsonl"
     decisions = [json.loads(line) for line in log.read_text().splitlines()]
     (verdict,) = (decision for decision in decisions if decision["event"] == "adopt")
     verdict["event"], verdict["speedup"]["value"] = event, speedup
+    verdict |= figures
     log.write_text("".join(json.dumps(decision) + "\n" for decision in decisions))
     return Outcome(Run(folder)).answer()
 
@@ -36,3 +37,9 @@ def closing_lines(folder, policy, event, speedup):
 def test_it_points_to_profile_where_a_search_found_little(tmp_path, policy, event, speedup, points):
     lines = closing_lines(tmp_path / "run", policy, event, speedup)
     assert ("overlapse profile -- COMMAND" in lines.values()) == points
+
+
+def test_the_memory_of_new_buckets_is_told(tmp_path):
+    taken = {"memory_bytes": 0, "switch_bytes": 2**31}
+    lines = closing_lines(tmp_path / "run", "knob,ddp_bucket_mb,100", "adopt", 1.1, **taken)
+    assert lines["Memory"].endswith("Setting it takes 2 GiB for one step.")

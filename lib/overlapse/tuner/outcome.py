@@ -16,6 +16,7 @@ from overlapse.tuner.online.journal import DECISIONS, PART
 
 BLOCK = {"step": int, "steps": int, "stage": str, "policy": str}
 TIMES = ("step_ms", "total_ms", "own_ms")
+_OTHER_FIGURES = ("default_ms", "memory_bytes", "switch_bytes")
 DECISION = {"step": int, "event": str, "text": str}
 VERDICTS = ("adopt", "keep", "revert")
 _LITTLE = 1.03
@@ -25,7 +26,7 @@ _STEADY_MS = 500  # In shorter blocks, the clock that one policy sets carries ov
 def _records(path: Path, fields: dict[str, type]) -> list[dict[str, Any]]:
     records = read_lines(path)
     for number, record in enumerate(records, 1):
-        figures = [record.get(name) for name in (*TIMES, "default_ms", "memory_bytes")]
+        figures = [record.get(name) for name in (*TIMES, *_OTHER_FIGURES)]
         speedup = record.get("speedup", dict.fromkeys(Ratio.__annotations__, 1))
         if not (
             all(isinstance(record.get(name), kind) for name, kind in fields.items())
@@ -88,6 +89,8 @@ class Outcome:
         if policy.knobs and (taken := adopted.get("memory_bytes")) is not None:
             more = f"Up to {taken / 2**30:.2g} GiB more a rank."
             lines["Memory"] = more if taken else "No more than without the policy."
+            if brief := adopted.get("switch_bytes"):
+                lines["Memory"] += f" Setting it takes {brief / 2**30:.2g} GiB for one step."
         if lines["Changes"]:
             file = shlex.quote(str(self._run.policy_file))
             lines["To use it"] = f"overlapse apply {file} -- COMMAND"

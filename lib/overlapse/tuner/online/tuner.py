@@ -153,6 +153,7 @@ class Tuner(Director):
         if ratio and ratio.wins:
             before_ms = geometric_mean(self._times[DEFAULT_POLICY])
             figures |= {"default_ms": before_ms, "memory_bytes": self._job.memory_bytes(policy)}
+            figures["switch_bytes"] = self._job.survey.switch_bytes(policy.knobs)
             text = f"On fresh steps the policy {result}. It is: {in_a_line(policy)}."
             self._conclude("adopt", text, policy, **figures)
         else:

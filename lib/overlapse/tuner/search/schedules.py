@@ -36,6 +36,10 @@ class Survey:
     def memory_bytes(self, knobs: Values | Mapping[str, int]) -> int:
         return sum(self.offers[n].cost(v) for n, v in dict(knobs).items() if n in self.offers)
 
+    def switch_bytes(self, knobs: Values | Mapping[str, int]) -> int:
+        """Knobs that are set together share what that takes."""
+        return max([0, *(o.switch_bytes for n, o in self.offers.items() if n in dict(knobs))])
+
     def fitted(self, knobs: Mapping[str, int], room: int, switch_room: int) -> dict[str, int]:
         """As much of these knobs as is on offer and fits in memory."""
         kept = {}
