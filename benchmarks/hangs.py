@@ -102,7 +102,7 @@ def run(case: Case, options: argparse.Namespace) -> Result:
             return Result(case, sorted(named), None, is_right, output)
         if case.kind in FAILURES:
             named |= ranks_in(" ".join(re.findall(r"failed with status \d+: rank (\d+)", output)))
-        agrees = case.kind in FAILURES or saved_verdict(out) == named
+        agrees = case.kind in ("error", "leave") or saved_verdict(out) == named
     began = re.search(r"begins at (\S+)", output)
     told = next((when for when, line in lines if VERDICT.search(line)), None)
     late_s = told - float(began[1]) - options.stall_seconds if began and told else None

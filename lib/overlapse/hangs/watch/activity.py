@@ -20,6 +20,7 @@ _VARIED_FUNCTIONS = 3
 _SPIN_CPU_SECONDS = 0.3  # On a crowded machine a rank may have got less than shows what it does.
 _POLLING_THREADS = re.compile(r"gloo_|pt_gloo|pt_nccl|pt_tcpstore|NCCL")
 _LIBRARY_PHASES = {
+    "is writing a profile": re.compile(r"/torch/profiler/"),
     "is compiling": re.compile(
         r"/torch/(_dynamo/convert_frame|_inductor/(compile_fx|async_compile)|utils/cpp_extension)"
         r"|/triton/(compiler/|runtime/(autotuner|build))"

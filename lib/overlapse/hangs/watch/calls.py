@@ -23,7 +23,8 @@ _c10d: Any = dist.distributed_c10d
 _native: Any = torch._C._distributed_c10d
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _DUMPS = ("_dump_nccl_trace", "_dump_fr_trace")  # NCCL has a ring of its own.
-_LATEST, _LATEST_OF_A_GROUP = 100, 4  # Finished entries that are sent, of a ring's 2,000.
+_LATEST, _LATEST_OF_A_GROUP = 64, 4  # Finished entries that are sent, of a ring's 2,000.
+_UNUSED = ("thread_name", "thread_id")
 _ANY_RANK = -1
 _transfers: weakref.WeakKeyDictionary[Any, tuple[str, int]] = weakref.WeakKeyDictionary()
 _awaited: dict[int, tuple[str, int] | None] = {}  # By thread: a transfer's group and peer.
@@ -113,7 +114,7 @@ def _recent(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for age, entry in enumerate(reversed(entries)):
         seen[group := entry["process_group"][0]] += 1
         if age < _LATEST or seen[group] <= _LATEST_OF_A_GROUP or not entry["retired"]:
-            kept.append(entry)
+            kept.append({k: v for k, v in entry.items() if v is not None and k not in _UNUSED})
     return kept[::-1]
 
 

@@ -31,9 +31,9 @@ class Ending:
     stack: Stack = field(default_factory=list)
 
     @property
-    def needs_the_others(self) -> bool:
-        """Whether only the other ranks' calls can explain it."""
-        return self.how == "from a peer" or (self.how == "death" and self.code == -signal.SIGABRT)
+    def is_bad(self) -> bool:
+        """A death of which no status was seen may have been `os._exit(0)`."""
+        return bool(self.error or self.code)
 
     def predicate(self, *, with_text: bool) -> str:
         if self.error:
@@ -50,7 +50,8 @@ class Ending:
         place = script_line([Frame(*frame) for frame in self.stack])
         rank = f"rank {self.rank}" + f" on {self.host}" * with_host
         after = f", after {self.steps} steps" * (self.steps > 1)
-        where = f" It was at {place}{after}." if place else ""
+        seen = "last seen " * (self.how == "death")  # Up to a second earlier.
+        where = f" It was {seen}at {place}{after}." if place else ""
         return f"{rank} {self.predicate(with_text=with_text).rstrip('.')}.{where}"
 
 

@@ -13,12 +13,13 @@ from overlapse.hangs.watch.activity import Processes
 from overlapse.hangs.watch.failure import Ending, first_cause
 from overlapse.hangs.watch.judge import Judge
 from overlapse.hangs.watch.link import Channel, Door, follow
-from overlapse.hangs.watch.options import Message, Watch
+from overlapse.hangs.watch.options import Ended, Message, Watch
 from overlapse.hangs.watch.process import ANSWER_SECONDS, Process
 from overlapse.hangs.watch.reports import Report
 
 _LINK_SECONDS = 2  # On top of the time that a node's ranks have to answer.
 _JOINING_SECONDS = 2  # For ranks whose launcher does not say how many of them are on this node.
+_SURVIVAL_SECONDS = 30  # A job that still moves so long after a rank's end has got over it.
 _GRACE_SECONDS = 10  # Between SIGTERM and SIGKILL.
 
 
@@ -46,7 +47,7 @@ class Job:
         self._head_at = self._joined_at = self._ticked_at = time.monotonic()
         self._ask_at = self._quiet_s = self._due_s = 0.0
         self._moves = self._rounds = 0
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._tasks: dict[str, asyncio.Task[Any]] = {}
 
     def admit(self, process: Process) -> None:
         """A rank that is here already has been restarted, and its attempt is over."""
@@ -56,6 +57,7 @@ class Job:
             self.processes = [other for other in self.processes if not other.is_gone]
             self._endings.clear()
             self._peers = [peer for peer in self._peers if not peer.is_lost]
+            self._tasks.pop("failure", None)
             self.judge.restart()
         if process not in self.processes:
             self.processes.append(process)
@@ -73,20 +75,23 @@ class Job:
                 peer.channel.send(kind="ended", ending=asdict(replace(cause, text="", stack=[])))
             if not before and not self.judge.hang:  # The launcher is about to end the others.
                 self._quiet_s = self._due_s = 0
-                self._start("failure", self._examine_failure)
+                if cause.how not in ("error", "lost"):
+                    self._start("failure", self._reports)
 
-    async def failure(self) -> Message:
-        """What went wrong, once the job has ended."""
+    async def outcome(self, ended: Ended) -> Message:
+        """What went wrong, once the command has ended. A script may hide that from its status."""
         for process in self.processes:
             process.check(at_once=True)
-        if task := self._tasks.get("failure"):
-            await asyncio.wait([task])
-        cause, several = self._cause(), bool(self._peers or self._head_host)
-        return {
-            "shown": self.judge.failure(cause, with_text=True, with_host=several),
-            "saved": self.judge.failure(cause, with_text=False, with_host=several),
-            "has_hung": bool(self.judge.hang),
-        }
+        cause, has_signs = self._cause(), any(end.is_bad for _, end in self._endings.values())
+        if ended in ("well", None) and not has_signs:
+            self._resume()
+            return {}
+        if ended == "by a signal" and not self.judge.hang:
+            return {}
+        reports = await self._tasks["failure"] if "failure" in self._tasks else []
+        several = bool(self._peers or self._head_host)
+        shown, saved = self.judge.failure(cause, reports, self._size, with_host=several)
+        return {"shown": shown, "saved": saved}
 
     def tick(self, processes: Callable[[], Processes]) -> None:
         now = time.monotonic()
@@ -109,7 +114,7 @@ class Job:
     def _cause(self) -> Ending | None:
         return first_cause(self._endings.values())
 
-    def _start(self, name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def _start(self, name: str, work: Callable[[], Coroutine[Any, Any, Any]]) -> None:
         if name not in self._tasks or self._tasks[name].done():
             self._tasks[name] = asyncio.create_task(work())
 
@@ -120,10 +125,16 @@ class Job:
         return self._moves != before
 
     def _moved(self) -> None:
-        if not self._cause():  # Else the others move only to their own errors.
-            self.succeeded()
+        latest = max((when for when, _ in self._endings.values()), default=0)
+        if self._cause() and time.monotonic() - latest < _SURVIVAL_SECONDS:
+            self._quiet_s = 0  # The others may move only as far as their own errors.
+            return
+        if self._cause():
+            self._endings.clear()
+            self._tasks.pop("failure", None)
+        self._resume()
 
-    def succeeded(self) -> None:
+    def _resume(self) -> None:
         self.judge.moved(self._quiet_s)
         self._quiet_s = self._due_s = 0
 
@@ -138,20 +149,18 @@ class Job:
             return  # It has moved meanwhile, or these are the ranks of two jobs.
         if cause := self._cause():  # Ranks that have died of it, or since, are not to blame.
             reports = [r for r in reports if r.rank == cause.rank or r.condition != "dead"]
-        if self._head_host and not any(process.rank == 0 for process in self.processes):
+        if not reports:
+            return
+        if self._head:  # Open and silent. A closed one means only that a watcher has ended.
             self.judge.cut_off(reports, self._size, quiet_s, self._head_host)
         else:
             self.judge.stalled(reports, self._size, quiet_s)
-        self._due_s = self._quiet_s + max(2, self._options.stall_seconds / 2)
+        self._due_s = self._quiet_s + max(2, self._options.stall_seconds / 2, quiet_s / 8)
         if self.judge.hang:
             self._due_s = math.inf
             for peer in self._peers:
                 peer.channel.send(kind="beat", host=self.judge.host, hang=self.judge.hang)
             self._start("kill", self._kill)
-
-    async def _examine_failure(self) -> None:
-        if (cause := self._cause()) and cause.needs_the_others:
-            self.judge.failed(await self._reports(), self._size, cause)
 
     async def _kill(self) -> None:
         doomed = list(self.processes) if self._options.kill else []  # Not those of a restart.
@@ -177,10 +186,12 @@ class Job:
             peer.channel.send(kind="report", round=self._rounds)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(peer.answered.wait(), ANSWER_SECONDS + _LINK_SECONDS)
-        return peer.reports or [
-            Report.of_silent_node(rank, peer.host, self._endings.get(rank, (0, None))[1])
-            for rank in peer.ranks
-        ]
+        if peer.reports:
+            return peer.reports
+        if not peer.is_lost:
+            return [Report.of_silent_node(rank, peer.host) for rank in peer.ranks]
+        endings = [self._endings[rank][1] for rank in peer.ranks if rank in self._endings]
+        return [Report.of_ending(end) for end in endings if end.how in ("error", "death")]
 
     def _find_other_nodes(self, now: float) -> None:
         asked = [process for process in self.processes if process.can_be_asked]
@@ -264,6 +275,6 @@ class Job:
             self.judge.hang = message["hang"]
         elif message["kind"] == "ended":
             if (ending := Ending(**message["ending"])).rank not in self._endings:
-                self._endings[ending.rank] = -math.inf, ending
+                self._endings[ending.rank] = time.monotonic() - _LINK_SECONDS, ending
         else:
             self._start(f"report {message['round'] % 2}", report)

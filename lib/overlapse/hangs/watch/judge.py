@@ -1,5 +1,6 @@
 """Telling a hang from a pause, and what the user is told of either."""
 
+import signal
 import socket
 from collections import defaultdict
 from collections.abc import Sequence
@@ -29,12 +30,11 @@ class Judge:
         self._options, self.host = options, socket.gethostname()
         self.hang = ""  # The verdict's first sentence, until the job moves again.
         self._has_spoken = False
-        self._details = ""  # Of a failure.
         self._places: set[str] = set()  # Where the ranks are that hold up the job now.
         self._pauses_s: dict[str, float] = {}  # The longest that has ended, for each place.
 
     def restart(self) -> None:
-        self.hang, self._details, self._has_spoken, self._places = "", "", False, set()
+        self.hang, self._has_spoken, self._places = "", False, set()
 
     def moved(self, quiet_s: float) -> None:
         if self._has_spoken:
@@ -63,17 +63,17 @@ class Judge:
                 busy = [report for report in reports if self._may_end_it(report, found, quiet_s)]
             if busy:  # One that is idle may be waiting for a busy one, as at a file's lock.
                 return self._pause(found, busy, quiet)
-            if {fault.kind for fault in found.faults} <= {"unheard"} and len(by_rank) < size:
+            if {fault.kind for fault in found.faults} <= {"unheard"} and _unheard(reports, size):
                 return self._note(f"{quiet}. {_still_joining(reports, size)}")
         dumps = dumps_of(reports, size, [report.rank for report in busy])
-        found = blame(evidence_of(dumps))
+        found = blame(evidence_of(dumps)) if busy else found
         self.hang = inert(verdict.answer(found)[0])
         told = [verdict.text(found), _processes(found, by_rank), save(dumps, self._options.out)]
         return self._announce(f"the job hangs: {quiet}.", told)
 
     def cut_off(self, reports: Sequence[Report], size: int, quiet_s: float, host: str) -> None:
         """On a node that no longer hears from rank 0's."""
-        first = Report.of_silent_node(0, host, None)
+        first = Report.of_silent_node(0, host)
         dumps = dumps_of([first, *reports], size)
         if waiting := [rank for rank in blame(evidence_of(dumps)).waiting if rank]:
             self.hang = f"Look at {host}, the node of rank 0, which no longer answers."
@@ -81,20 +81,36 @@ class Judge:
             lead = f"the job hangs: no collective for {quiet_s:.0f} s."
             self._announce(lead, [told, save(dumps, self._options.out)])
 
-    def failed(self, reports: Sequence[Report], size: int, cause: Ending) -> None:
-        """Look behind a collective's error. Ranks that have died since are not its cause."""
+    def failure(
+        self, cause: Ending | None, reports: Sequence[Report], size: int, *, with_host: bool
+    ) -> tuple[str, str]:
+        """What to show and what to save. `reports` are from just after the first rank's end."""
+        if self.hang:
+            return (f"it hung. {self.hang}",) * 2
+        if not cause:
+            return "", ""
+        shown, saved = (cause.sentence(with_text=t, with_host=with_host) for t in (True, False))
+        parts = [inert(shown), *(self._behind(cause, reports, size) if reports else ())]
+        return "\n\n".join(filter(None, parts)), inert(saved)
+
+    def _behind(self, cause: Ending, reports: Sequence[Report], size: int) -> list[str]:
+        """What the other ranks' calls add to a failure. Those that died since did not cause it."""
         alive = [replace(r, condition="running", detail="") for r in reports if r.dump]
         dumps = dumps_of(alive, size)
         found = blame(evidence_of(dumps))
         is_explained = any(fault.kind == "mismatch" for fault in found.faults)
         if is_explained or (has_waited(cause) and (found.culprits or found.suspects)):
-            self._details = f"{verdict.text(found)}\n\n{save(dumps, self._options.out)}"
-
-    def failure(self, cause: Ending | None, *, with_text: bool, with_host: bool) -> str:
-        if self.hang:
-            return f"it hung. {self.hang}"
-        sentence = cause.sentence(with_text=with_text, with_host=with_host) if cause else ""
-        return inert(sentence) + f"\n\n{self._details}" * bool(self._details and with_text)
+            return [verdict.text(found), save(dumps, self._options.out)]
+        if cause.how != "death" or cause.code == -signal.SIGABRT:  # gloo aborts innocent ranks.
+            return []
+        # It left no traceback. The others were only caught on their way, so their calls say nothing.
+        dead = next((r for r in reports if r.rank == cause.rank), Report.of_ending(cause))
+        others = [replace(r, dump={}, blocked_on=[]) for r in alive if r.rank != cause.rank]
+        dumps = dumps_of([dead, *others], size)
+        return [
+            "\n".join(verdict.stacks(blame(evidence_of(dumps)))),
+            save(dumps, self._options.out),
+        ]
 
     def _is_patient(self, quiet_s: float) -> bool:
         return quiet_s < max(_PATIENCE_SECONDS, _PATIENCE_LIMITS * self._options.stall_seconds)
@@ -121,7 +137,7 @@ class Judge:
     def _nobody_waits(
         self, reports: Sequence[Report], size: int, quiet: str, quiet_s: float
     ) -> None:
-        alive = [report for report in reports if report.condition not in ("exited", "dead")]
+        alive = [report for report in reports if report.condition not in ("exited", "dead", None)]
         has_groups = any(report.dump.get("pg_config") for report in alive)
         self._places = {_place(report.stack) for report in alive}
         is_over = not has_groups and all(report.condition == "running" for report in alive)
@@ -169,9 +185,13 @@ def _whereabouts(reports: Sequence[Report]) -> str:
     )
 
 
+def _unheard(reports: Sequence[Report], size: int) -> list[int]:
+    return sorted(set(range(size)) - {report.rank for report in reports if report.condition})
+
+
 def _still_joining(reports: Sequence[Report], size: int) -> str:
     inside = [report.rank for report in reports if not report.joined]
-    missing = sorted(set(range(size)) - {report.rank for report in reports})
+    missing = _unheard(reports, size)
     sentences = (
         [f"{named(inside).capitalize()} {_wait(inside)} in init_process_group."] if inside else []
     )

@@ -6,6 +6,7 @@ It needs only the standard library. `options.start_watcher` starts it.
 import asyncio
 import contextlib
 import functools
+import gc
 import json
 import os
 import resource
@@ -18,7 +19,7 @@ from overlapse.core.errors import say
 from overlapse.hangs.watch.activity import Processes
 from overlapse.hangs.watch.job import Job
 from overlapse.hangs.watch.link import MOST_BYTES, Channel
-from overlapse.hangs.watch.options import VARIABLE, Message, Watch, is_own
+from overlapse.hangs.watch.options import VARIABLE, Ended, Message, Watch, is_own
 from overlapse.hangs.watch.process import Process
 
 _FIRST_RANK_SECONDS = 30
@@ -49,7 +50,7 @@ class _Node:
             if not wrapped and has_begun and all(process.is_gone for process in ranks):
                 listener.close()
                 has_rank_0 = any(process.rank == 0 for process in ranks)
-                if has_rank_0 and (failure := (await self._outcome(failed=True))["shown"]):
+                if has_rank_0 and (failure := (await self._outcome(None)).get("shown")):
                     say(f"the job failed: {failure}")
                 return
 
@@ -83,8 +84,8 @@ class _Node:
         transport, _ = await loop.create_unix_connection(lambda: protocol, sock=connection)
         channel = Channel(reader, asyncio.StreamWriter(transport, protocol, reader, loop))
         with contextlib.closing(channel):
-            if "failed" in (first := json.loads(line or "{}")):
-                channel.send(**await self._outcome(first["failed"]))
+            if "ended" in (first := json.loads(line or "{}")):
+                channel.send(**await self._outcome(first["ended"]))
             elif first:
                 await self._follow(channel, first, next(iter(handles), None))
 
@@ -100,15 +101,11 @@ class _Node:
                 job.invited(message["invitation"])
         await process.closed()
 
-    async def _outcome(self, failed: bool) -> Message:
-        await asyncio.sleep(0.05 if failed and self._jobs else 0)  # For the ranks' last words.
-        outcome = {"joined": bool(self._jobs)}
-        for job in list(self._jobs.values())[-1:]:
-            if failed:
-                outcome |= await job.failure()
-            else:
-                job.succeeded()
-        return outcome
+    async def _outcome(self, ended: Ended) -> Message:
+        if not self._jobs:
+            return {"joined": False}
+        await asyncio.sleep(0.05)  # For the ranks' last words.
+        return await list(self._jobs.values())[-1].outcome(ended)
 
 
 def main() -> None:
@@ -120,6 +117,7 @@ def main() -> None:
     with contextlib.suppress(OSError, ValueError):  # Each other watcher takes a descriptor.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.set_threshold(100_000)  # A large job's reports are a million objects, with no cycles.
     node = _Node(Watch.from_text(os.environ[VARIABLE]))
     try:
         asyncio.new_event_loop().run_until_complete(node.run(listener, wrapped))

@@ -10,13 +10,14 @@ import subprocess
 import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from overlapse.core.errors import OverlapseError
 
 VARIABLE = "_OVERLAPSE_WATCH"  # launch/boot/sitecustomize.py reads it too.
 STALL_SECONDS = 60.0
 Message = dict[str, Any]
+Ended = Literal["well", "badly", "by a signal"] | None  # The command, if a wrapper saw it.
 _MAIN = "import sys; sys.path.append(sys.argv[1]); import overlapse.hangs.watch.node as n; n.main()"
 
 

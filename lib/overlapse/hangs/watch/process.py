@@ -114,7 +114,7 @@ class Process:
             with contextlib.suppress(ValueError):
                 code = os.waitstatus_to_exitcode(status.wait_status)
         if not self._ending:
-            self._end("death", code=code)
+            self._end("death", code=code, stack=self._stack)
         elif self._ending.how == "exit" and code and code != -signal.SIGTERM:
             self._ending = replace(self._ending, code=code)
             self._ended(self._ending)
@@ -142,7 +142,7 @@ class Process:
         return self._options.stall_seconds / 2
 
     def _read_stack(self) -> None:
-        has_raised = self._ending and self._ending.stack
+        has_raised = self._ending and self._ending.error
         if self._stacks and not has_raised and (stack := self._stacks.main()):
             self._stack, self._stack_at = stack, time.monotonic()
 

@@ -42,11 +42,13 @@ class Report:
     blocked_on: list[int] = field(default_factory=list)
 
     @classmethod
-    def of_silent_node(cls, rank: int, host: str, ending: Ending | None) -> Self:
-        if ending and ending.how in ("error", "death"):
-            detail = ending.predicate(with_text=False)
-            return cls(rank=rank, host=host, condition="dead", detail=detail, stack=ending.stack)
+    def of_silent_node(cls, rank: int, host: str) -> Self:
         return cls(rank=rank, host=host, condition="silent", detail="its node does not answer")
+
+    @classmethod
+    def of_ending(cls, end: Ending) -> Self:
+        detail = end.predicate(with_text=False)
+        return cls(rank=end.rank, host=end.host, condition="dead", detail=detail, stack=end.stack)
 
 
 def dumps_of(reports: Sequence[Report], size: int, busy: Collection[int] = ()) -> dict[int, Dump]:

@@ -16,6 +16,7 @@ from overlapse.hangs.watch.failure import signal_name
 from overlapse.hangs.watch.options import (
     STALL_SECONDS,
     VARIABLE,
+    Ended,
     Message,
     Watch,
     connect,
@@ -32,6 +33,7 @@ from overlapse.launch.wrap import (
 )
 
 _OUTCOME_SECONDS = 15
+_REQUESTS = (signal.SIGUSR1, signal.SIGUSR2)  # As for a checkpoint, after which a job goes on.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,21 +98,18 @@ def run_watched(
     signals = [] if signals is None else signals
     with _watching(replace(options, out=str((out or Path(options.out)).absolute()))) as active:
         status = run_wrapped(command, {**variables, VARIABLE: active.to_text()}, signals)
-        outcome = _outcome(active, bool(status))
+        endings = [n for n in signals if n not in _REQUESTS or n == status - 128]
+        outcome = _outcome(active, "by a signal" if endings else "badly" if status else "well")
     ended = WatchedJob(exit_status=status, has_no_ranks=outcome.get("joined") is False)
-    was_stopped = set(signals) - {signal.SIGUSR1, signal.SIGUSR2} or status - 128 in signals
-    if not status or (was_stopped and not outcome.get("has_hung")):
+    shown, saved = outcome.get("shown"), outcome.get("saved")
+    if not status and shown and not endings:
+        say(f"the command ended with status 0, but the job failed: {shown}")
+    if not status or (endings and not shown):
         return ended
-    lead = f"job failed with status {status}"
-    if was_stopped:
-        lead = f"job was ended by {signal_name(signals[-1])}"
-    shown, saved = (f"{lead}: {why}" if why else f"{lead}." for why in _causes(outcome))
+    lead = f"was ended by {signal_name(endings[-1])}" if endings else f"failed with status {status}"
+    shown, saved = (f"job {lead}: {why}" if why else f"job {lead}." for why in (shown, saved))
     say(f"the {shown}")
     return replace(ended, failure=f"The {shown}", saved_failure=f"The {saved}")
-
-
-def _causes(outcome: Message) -> list[str]:
-    return [outcome.get("shown", ""), outcome.get("saved", "")]
 
 
 @contextlib.contextmanager
@@ -135,9 +134,9 @@ def _watching(options: Watch) -> Iterator[Watch]:
                 watcher.kill()
 
 
-def _outcome(options: Watch, failed: bool) -> Message:
+def _outcome(options: Watch, ended: Ended) -> Message:
     with contextlib.suppress(OSError, ValueError), connect(options, _OUTCOME_SECONDS) as watcher:
-        watcher.sendall(encoded({"failed": failed}))
+        watcher.sendall(encoded({"ended": ended}))
         with watcher.makefile("rb") as answer:
             return dict(json.loads(answer.readline()))
     return {}
