@@ -29,6 +29,7 @@ HANGS = {  # The number of nodes and the job's arguments, the culprit, and what 
 }
 OTHERS = {
     "error": "1 error 1 --fork=2",
+    "kill": "1 kill 1 --fork=2",
     "writing": "1 writing 0 --fork=2 --pause=4",
     "checkpoint": "1 save_checkpoint 1 --fork=2 --pause=4",
     "nap": "1 nap 1 --fork=2 --pause=4",
@@ -94,6 +95,20 @@ def test_the_first_error_is_named_and_not_those_that_follow(jobs):
         r"failed: rank 1 raised ValueError: no such token: hunter2. .* in error, after 6 steps"
     )
     assert re.search(expected, (jobs / "error/output").read_text())
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_killed_is_named(jobs):
+    """Its status shows only until the launcher has collected it."""
+    output = (jobs / "kill/output").read_text()
+    assert re.search(r"failed: rank 1 (was killed by SIGKILL|died without a Python error)", output)
+    assert HangAnalysis(re.findall(r"overlapse hang (\S+)", output)[-1]).culprits == [1]
+
+
+def test_the_evidence_of_a_healthy_nccl_job_is_read():
+    """Saved by `watch` from two ranks on an H200, while both slept."""
+    hang = HangAnalysis(HERE.parent / "data/watched-nccl")
+    assert (hang.hung, hang.problems(), len(hang.table("ranks"))) == (False, [], 2)
 
 
 @pytest.mark.slow

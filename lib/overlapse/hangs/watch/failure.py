@@ -49,10 +49,10 @@ class Ending:
     def sentence(self, *, with_text: bool, with_host: bool) -> str:
         place = script_line([Frame(*frame) for frame in self.stack])
         rank = f"rank {self.rank}" + f" on {self.host}" * with_host
-        after = f", after {self.steps} steps" * (self.steps > 1)
-        seen = "last seen " * (self.how == "death")  # Up to a second earlier.
-        where = f" It was {seen}at {place}{after}." if place else ""
-        return f"{rank} {self.predicate(with_text=with_text).rstrip('.')}.{where}"
+        where = f" It was at {place}" + f", after {self.steps} steps" * (self.steps > 1) + "."
+        if self.how == "death":  # Up to a second earlier, so its count of steps is out of date.
+            where = f" It was last seen at {place}."
+        return f"{rank} {self.predicate(with_text=with_text).rstrip('.')}.{where * bool(place)}"
 
 
 def signal_name(number: int) -> str:

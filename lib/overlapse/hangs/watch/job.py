@@ -19,7 +19,7 @@ from overlapse.hangs.watch.reports import Report
 
 _LINK_SECONDS = 2  # On top of the time that a node's ranks have to answer.
 _JOINING_SECONDS = 2  # For ranks whose launcher does not say how many of them are on this node.
-_SURVIVAL_SECONDS = 30  # A job that still moves so long after a rank's end has got over it.
+_SURVIVAL_MOVES = 30  # A job that is seen to move so often after a rank's end has got over it.
 _GRACE_SECONDS = 10  # Between SIGTERM and SIGKILL.
 
 
@@ -46,7 +46,8 @@ class Job:
         self._head_host = ""
         self._head_at = self._joined_at = self._ticked_at = time.monotonic()
         self._ask_at = self._quiet_s = self._due_s = 0.0
-        self._moves = self._rounds = 0
+        self._moves = self._moves_since_ending = self._rounds = 0
+        self._has_killed = False
         self._tasks: dict[str, asyncio.Task[Any]] = {}
 
     def admit(self, process: Process) -> None:
@@ -56,6 +57,7 @@ class Job:
         if any(p is not process and p.is_gone and p.rank == process.rank for p in self.processes):
             self.processes = [other for other in self.processes if not other.is_gone]
             self._endings.clear()
+            self._has_killed = False
             self._peers = [peer for peer in self._peers if not peer.is_lost]
             self._tasks.pop("failure", None)
             self.judge.restart()
@@ -67,7 +69,7 @@ class Job:
     def ended(self, ending: Ending) -> None:
         when = self._endings.get(ending.rank, (time.monotonic(), None))[0]
         before = self._cause()
-        self._endings[ending.rank] = when, ending
+        self._endings[ending.rank], self._moves_since_ending = (when, ending), 0
         if self._head and any(process.rank == ending.rank for process in self.processes):
             self._head.send(kind="ended", ending=asdict(ending))
         if (cause := self._cause()) and cause != before and not self._head:
@@ -82,7 +84,8 @@ class Job:
         """What went wrong, once the command has ended. A script may hide that from its status."""
         for process in self.processes:
             process.check(at_once=True)
-        cause, has_signs = self._cause(), any(end.is_bad for _, end in self._endings.values())
+        cause = self._cause()
+        has_signs = any(end.is_bad for _, end in self._endings.values()) or self._has_killed
         if ended in ("well", None) and not has_signs:
             self._resume()
             return {}
@@ -125,8 +128,8 @@ class Job:
         return self._moves != before
 
     def _moved(self) -> None:
-        latest = max((when for when, _ in self._endings.values()), default=0)
-        if self._cause() and time.monotonic() - latest < _SURVIVAL_SECONDS:
+        self._moves_since_ending += 1
+        if self._cause() and self._moves_since_ending < _SURVIVAL_MOVES * (1 + len(self._peers)):
             self._quiet_s = 0  # The others may move only as far as their own errors.
             return
         if self._cause():
@@ -143,10 +146,13 @@ class Job:
         return int(self.processes[-1].hello["ranks"])
 
     async def _examine_stall(self) -> None:
-        quiet_s, reports = self._quiet_s, await self._reports()
+        quiet_s, news = self._quiet_s, (self._moves_since_ending, self._cause())
+        reports = await self._reports()
         self._has_moved()
-        if self._quiet_s < quiet_s or len({report.rank for report in reports}) < len(reports):
-            return  # It has moved meanwhile, or these are the ranks of two jobs.
+        if news != (self._moves_since_ending, self._cause()) or len(
+            {report.rank for report in reports}
+        ) < len(reports):
+            return  # It has moved or failed meanwhile, or these are the ranks of two jobs.
         if cause := self._cause():  # Ranks that have died of it, or since, are not to blame.
             reports = [r for r in reports if r.rank == cause.rank or r.condition != "dead"]
         if not reports:
@@ -164,6 +170,7 @@ class Job:
 
     async def _kill(self) -> None:
         doomed = list(self.processes) if self._options.kill else []  # Not those of a restart.
+        self._has_killed = bool(doomed)
         for number in (signal.SIGTERM, signal.SIGCONT):
             for process in doomed:
                 process.signal(number)

@@ -30,6 +30,7 @@ class Judge:
         self._options, self.host = options, socket.gethostname()
         self.hang = ""  # The verdict's first sentence, until the job moves again.
         self._has_spoken = False
+        self._dead: set[int] = set()  # At the time of the verdict.
         self._places: set[str] = set()  # Where the ranks are that hold up the job now.
         self._pauses_s: dict[str, float] = {}  # The longest that has ended, for each place.
 
@@ -45,7 +46,7 @@ class Judge:
         self.restart()
 
     def stalled(self, reports: Sequence[Report], size: int, quiet_s: float) -> None:
-        steps = max(report.steps for report in reports)
+        steps = min((r.steps for r in reports if r.condition == "running"), default=0)
         quiet = f"no collective for {quiet_s:.0f} s" + f", after {steps} steps" * (steps > 1)
         if not all(report.joined for report in reports):
             return self._note(f"{quiet}. {_still_joining(reports, size)}")
@@ -68,6 +69,7 @@ class Judge:
         dumps = dumps_of(reports, size, [report.rank for report in busy])
         found = blame(evidence_of(dumps)) if busy else found
         self.hang = inert(verdict.answer(found)[0])
+        self._dead = {report.rank for report in reports if report.condition == "dead"}
         told = [verdict.text(found), _processes(found, by_rank), save(dumps, self._options.out)]
         return self._announce(f"the job hangs: {quiet}.", told)
 
@@ -85,7 +87,7 @@ class Judge:
         self, cause: Ending | None, reports: Sequence[Report], size: int, *, with_host: bool
     ) -> tuple[str, str]:
         """What to show and what to save. `reports` are from just after the first rank's end."""
-        if self.hang:
+        if self.hang and not (cause and cause.rank in self._dead):
             return (f"it hung. {self.hang}",) * 2
         if not cause:
             return "", ""
@@ -103,14 +105,12 @@ class Judge:
             return [verdict.text(found), save(dumps, self._options.out)]
         if cause.how != "death" or cause.code == -signal.SIGABRT:  # gloo aborts innocent ranks.
             return []
-        # It left no traceback. The others were only caught on their way, so their calls say nothing.
+        # It left no traceback. The others were caught on their way, so their calls say nothing.
         dead = next((r for r in reports if r.rank == cause.rank), Report.of_ending(cause))
         others = [replace(r, dump={}, blocked_on=[]) for r in alive if r.rank != cause.rank]
         dumps = dumps_of([dead, *others], size)
-        return [
-            "\n".join(verdict.stacks(blame(evidence_of(dumps)))),
-            save(dumps, self._options.out),
-        ]
+        stack = "\n".join(verdict.stacks(blame(evidence_of(dumps))))
+        return [inert(stack), save(dumps, self._options.out)]
 
     def _is_patient(self, quiet_s: float) -> bool:
         return quiet_s < max(_PATIENCE_SECONDS, _PATIENCE_LIMITS * self._options.stall_seconds)
