@@ -32,6 +32,8 @@ OTHERS = {
     "kill": "1 kill 1 --fork=2",
     "writing": "1 writing 0 --fork=2 --pause=4",
     "checkpoint": "1 save_checkpoint 1 --fork=2 --pause=4",
+    "first_watcher_lost": "2 lose_watcher 0 --fork=2",
+    "second_watcher_lost": "2 lose_watcher 1 --fork=2",
     "nap": "1 nap 1 --fork=2 --pause=4",
 }
 ACCUSATION = "the job hangs|at fault:|to look at"
@@ -78,6 +80,14 @@ def test_a_long_pause_is_no_hang(jobs, name):
     assert not re.search(ACCUSATION + "|the job failed", output)
     assert output.endswith("status 0\n")
     assert "a pause" not in output or "the job moves again" in output.partition("a pause")[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["first_watcher_lost", "second_watcher_lost"])
+def test_the_loss_of_a_nodes_watcher_ends_no_job_even_with_kill(jobs, name):
+    output = (jobs / name / "output").read_text()
+    assert not re.search(ACCUSATION + "|the job failed", output)
+    assert output.endswith("status 0\n")
 
 
 @pytest.mark.slow

@@ -11,12 +11,35 @@ import json
 import multiprocessing
 import os
 import sys
+import time
 from pathlib import Path
+
+import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks/jobs"))
 import hanging
 
 VARIABLE = "_OVERLAPSE_WATCH"
+
+
+def own_watcher():
+    for process in psutil.process_iter(["cmdline", "environ"]):
+        is_watcher = "watch.node" in " ".join(process.info["cmdline"] or [])
+        if is_watcher and (process.info["environ"] or {}).get(VARIABLE) == os.environ[VARIABLE]:
+            return process
+    return None
+
+
+def save_without_watcher():
+    """A pause, during which the watcher of this rank's node is killed."""
+    while not (watcher := own_watcher()).net_connections():
+        time.sleep(0.1)
+    time.sleep(1)
+    watcher.kill()
+    time.sleep(3)
+
+
+hanging.STOPS["lose_watcher"] = save_without_watcher
 
 
 def on_its_node(folder, nodes, rank, arguments):

@@ -76,7 +76,7 @@ class Job:
             for peer in self._peers:
                 peer.channel.send(kind="ended", ending=asdict(replace(cause, text="", stack=[])))
             if not before and not self.judge.hang:  # The launcher is about to end the others.
-                self._quiet_s = self._due_s = 0
+                self._due_s = self._quiet_s + self._options.stall_seconds
                 if cause.how not in ("error", "lost"):
                     self._start("failure", self._reports)
 
@@ -130,7 +130,8 @@ class Job:
     def _moved(self) -> None:
         self._moves_since_ending += 1
         if self._cause() and self._moves_since_ending < _SURVIVAL_MOVES * (1 + len(self._peers)):
-            self._quiet_s = 0  # The others may move only as far as their own errors.
+            # The others may move only as far as their own errors.
+            self._due_s = max(self._due_s, self._quiet_s + self._options.stall_seconds)
             return
         if self._cause():
             self._endings.clear()
