@@ -51,7 +51,7 @@ def _summary(result: "Profile", report: bool, has_run: bool = False) -> str:
 
     problems, findings, ending = result.problems(), result.findings(), []
     has_failed = has_run and any(problem.startswith("The job ") for problem in problems[:1])
-    if has_failed:  # The first line has said so, and findings would read as a healthy job's.
+    if has_failed:  # The first line has said so.
         problems = problems[1:]
     if result.analysis:
         from overlapse.traces.analysis import fewer
@@ -60,7 +60,8 @@ def _summary(result: "Profile", report: bool, has_run: bool = False) -> str:
         problems = fewer(problems)
         findings = printed(result.analysis.table("steps"), findings)
     if result.captured:
-        ending = ["", *findings] if findings and not has_failed else []
+        lead = ["What was captured before the job failed:"] * has_failed
+        ending = ["", *lead, *findings] if findings else []
         ending += ["", f"Captured with {', '.join(result.captured)}: {result.out}"]
     if result.analysis and report:
         ending.append(f"Report: {result.out / REPORT}")
