@@ -1,5 +1,6 @@
 # make study    run the study; pass options with ARGS="--preset full --out runs/full"
 # make lab      open the notebooks in JupyterLab
+# make notebooks  renew the outputs stored in the notebooks, from the recorded runs
 # make quick    run the tests that take about two minutes together; ARGS goes to pytest
 # make test     run all the tests
 # make lint     check style, formatting, types, imports and C warnings
@@ -18,13 +19,17 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscop
 # The tests start hundreds of Pythons, and each would compile overlapse again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: study lab quick test lint bench
+.PHONY: study lab notebooks quick test lint bench
 
 study: $(VENV)/.installed
 	$(BIN)/overlapse run $(or $(ARGS),--preset quick)
 
 lab: $(VENV)/.installed-lab
 	$(BIN)/jupyter lab $(ARGS)
+
+notebooks: $(VENV)/.installed
+	$(BIN)/python tools/parameter_cells.py
+	$(BIN)/python tools/render_notebooks.py $(ARGS)
 
 quick: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow and not gpu" $(ARGS)

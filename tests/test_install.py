@@ -100,7 +100,7 @@ def test_the_wheel_holds_the_phase_folders_the_c_sources_and_the_recorded_study(
     phases = [*ROOT.glob("phase*/*.ipynb"), *ROOT.glob("phase*/params/*.yml")]
     phases += [*ROOT.glob("phase*/run.sbatch"), *ROOT.glob("phase*/run_modal.py")]
     sources = [*ROOT.glob("lib/**/*.[ch]"), *ROOT.glob("lib/**/*.jinja")]
-    sources += [path for path in ROOT.glob("lib/overlapse/data/example/**/*") if path.is_file()]
+    sources += [path for path in ROOT.glob("lib/overlapse/data/**/*") if path.is_file()]
     assert len(phases) >= 20 and sources
     expected = [installed / "overlapse/phases" / path.relative_to(ROOT) for path in phases]
     expected += [installed / path.relative_to(ROOT / "lib") for path in sources]

@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from overlapse.study.iteration import IterationProxy as IterationProxy
     from overlapse.study.run import run_study as run_study
     from overlapse.study.tour import CollectivesTour as CollectivesTour
+    from overlapse.study.training_job import TrainingJob as TrainingJob
     from overlapse.study.tuning.phase import Tuning as Tuning
     from overlapse.traces.analyser import NcclAnalyser as NcclAnalyser
     from overlapse.traces.analysis import TraceAnalysis as TraceAnalysis
@@ -86,6 +87,7 @@ else:
         "study.iteration": ["IterationProxy"],
         "study.run": ["run_study"],
         "study.tour": ["CollectivesTour"],
+        "study.training_job": ["TrainingJob"],
         "study.tuning.phase": ["Tuning"],
         "traces.analyser": ["NcclAnalyser"],
         "traces.analysis": ["TraceAnalysis"],

@@ -128,6 +128,7 @@ def test_the_notebook_runs_on_its_example(tmp_path):
     execute(notebook, tmp_path / "done.ipynb", {"out": str(tmp_path)})
     done = (tmp_path / "done.ipynb").read_text()
     outputs = [output for cell in json.loads(done)["cells"] for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+    assert len(list(tmp_path.glob("*.png"))) == 3
     ratio = pd.read_csv(tmp_path / "comparison-differences.csv")["ratio"].map(math.log).mean()
     assert f"all_gather takes {math.exp(ratio):.3f}x the time of all_reduce" in done

@@ -100,7 +100,6 @@ def test_a_notebooks_parameter_cell_and_presets_match_its_class(name):
     assert sorted(assigned) == sorted(parameters.names())
     assert parameters.of(assigned) == parameters() == parameters.of(notebook.preset("quick"))
     assert parameters.of(notebook.preset("full")) != parameters()
-    assert not any(cell.get("outputs") for cell in cells)
 
 
 @pytest.mark.parametrize(

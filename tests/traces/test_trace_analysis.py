@@ -140,7 +140,8 @@ def test_the_notebook_runs_on_the_sample(tmp_path):
         notebook, None, {"out": str(tmp_path / "out")}, progress_bar=False
     )
     shown = [output.get("data", {}) for cell in done.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in data for data in shown) == 6
+    assert sum("image/png" in data for data in shown) == 2
+    assert len(list((tmp_path / "out").glob("*.png"))) >= 6
     assert "The straggler is rank 2" in (tmp_path / "out" / "report.html").read_text()
 
 

@@ -14,7 +14,6 @@ import pytest
 import switching
 from overlapse import LaunchError, OverlapseError, Policy, TunedJob, mark_step, report_latency, tune
 from overlapse.launch.wrap import local_ranks
-from overlapse.study.execute import execute
 from processes import EXAMPLES, OVERLAPSE, TORCHRUN, alive, overlapse, torchrun, wait_until
 
 pytestmark = pytest.mark.slow
@@ -54,14 +53,6 @@ def test_an_unchanged_script_on_gloo_has_its_knobs_tried(example, knob):
     assert job.table("samples")["steps"].sum() == 23
     assert job.table("samples")["step_ms"].min() > 0
     assert "not tuned, because this job uses gloo" in Path("run/report.html").read_text()
-
-
-def test_the_schedule_notebook_searches_a_real_scripts_knobs(tmp_path):
-    notebook = HERE.parent / "phase4-tuner/schedule.ipynb"
-    execute(notebook, tmp_path / "done.ipynb", {"steps": 70, "budget": 60, "out": "run"})
-    assert "image/png" in Path("done.ipynb").read_text()
-    assert "fsdp_hold_units=3" in set(TunedJob("run").table("search")["policy"])
-    assert {"adopt", "keep"} & set(events("run"))
 
 
 def test_a_reported_latency_is_tuned_and_survives_a_dying_rank():

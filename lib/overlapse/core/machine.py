@@ -75,7 +75,7 @@ class Machine:
         if self.backend == "gloo" and not self.gpu:
             return [
                 "The collectives and the overlap are real, but they ran on CPUs through gloo. "
-                "They say nothing about NCCL, and bucket size is the only knob."
+                "They say nothing about NCCL or its settings."
             ]
         if not self.sharing:
             return []

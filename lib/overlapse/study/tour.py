@@ -68,10 +68,12 @@ class CollectivesTour(Phase[TourParameters]):
 
 
 def _before_and_after(values: pd.DataFrame, ranks: int, hardware: str) -> Figure:
-    """A number has the colour of the rank that it came from, and a sum is grey."""
     name, colours = values["collective"].iloc[0], sns.color_palette("pastel", ranks)
     size = (max(7, 2 + 1.1 * ranks), 1.3 + 0.4 * ranks)
-    with style.canvas(name, hardware, size, ncols=2, sharey=True) as (figure, sides):
+    caption = "Each row is one rank's buffer. A number has the colour of the rank that it came from"
+    caption += ", and a sum is grey." if name in REDUCTIONS else "."
+    grid = {"ncols": 2, "sharey": True, "gridspec_kw": {"wspace": 0.15}}
+    with style.canvas(name, hardware, size, caption=caption, **grid) as (figure, sides):
         for when, axes in zip(("before", "after"), sides, strict=True):
             for row in values[values["when"] == when].to_dict("records"):
                 x, y, value = row["element"], row["rank"], row["value"]
@@ -90,7 +92,12 @@ def _before_and_after(values: pd.DataFrame, ranks: int, hardware: str) -> Figure
 def _cost(table: pd.DataFrame, hardware: str) -> Figure:
     ends = [table.groupby("collective", sort=False).agg(end) for end in ("first", "last")]
     title = "What each collective costs"
-    with style.canvas(title, hardware, (9, 4), ncols=2, sharey=True) as (figure, sides):
+    caption = (
+        "The time of one call, at a small size on the left and a large one on the right. Shorter "
+        "is better, and the two scales differ."
+    )
+    with style.canvas(title, hardware, (9, 4), caption=caption, ncols=2, sharey=True) as made:
+        figure, sides = made
         for rows, axes in zip(ends, sides, strict=True):
             sns.barplot(rows.reset_index(), x="time_us", y="collective", color=style.GREY, ax=axes)
             axes.set(xlabel=f"Time at {format_size(rows['size_bytes'].max())} (µs)", ylabel="")

@@ -23,6 +23,7 @@ from overlapse.traces.baseline import against_idle, other_gpus
 from overlapse.traces.causes import COLUMNS, Causes
 from overlapse.traces.folder import FIGURES, GROUPS, REPORT, TABLES, TIMELINE, WORKLOAD, Folder
 from overlapse.traces.job import jobs
+from overlapse.traces.meanings import MATCHED, ONE_RANKS
 from overlapse.traces.overlap import SLOWDOWN_COLUMNS
 from overlapse.traces.read import read_traces
 from overlapse.traces.steps import STEP_COLUMNS, Steps
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from overlapse.workloads.workload import Workload
 
 EXAMPLE = Path(__file__).parents[1] / "data" / "trace"
-_MEANINGS = {"steps": STEP_COLUMNS, "causes": COLUMNS}
+_MEANINGS = {"steps": STEP_COLUMNS, "causes": COLUMNS, "calls": ONE_RANKS}
 _MOST_NOTES = 12  # At the top of the report. The folder's manifest has them all.
 
 
@@ -76,7 +77,7 @@ class TraceAnalysis(Results):
         return self._main.job.hardware + " sharing one GPU" * self._shared_gpu
 
     def columns(self, name: str) -> dict[str, str]:
-        return explained(self.table(name).columns, _MEANINGS.get(name, self._meanings))
+        return explained(self.table(name).columns, _MEANINGS.get(name, MATCHED))
 
     def _tables(self) -> base.Tables:
         return {name: partial(self._table, name) for name in TABLES}
