@@ -68,24 +68,30 @@ class Causes:
         self._place = np.array([own.line.place for own, _ in self._rows])
         turn = self._steps.groupby(["process", "step"], dropna=False).cumcount()
         self._step = pd.factorize(self._steps["step"].fillna(-1) * len(turn) + turn)[0]
+        self._by_step = np.argsort(self._step, kind="stable")
+        self._firsts = np.flatnonzero(np.diff(self._step[self._by_step], prepend=-1))
         self.step_us = float(self._steps["step_us"].mean())
         self._words = ON_CPU if steps.timelines[0].trace.on_cpu else ON_GPU
         self._other_kernels: Counter[str] = Counter()
 
-        self._each_step_us = self._over_ranks(self._steps["step_us"].to_numpy(), "max")
+        self._each_step_us = self._over_ranks(self._steps["step_us"].to_numpy(), np.maximum)
         self._missing_ranks = bool(tables.job.missing_ranks)
         self.unprofiled_us = _unprofiled_us(steps)
         # The first step begins with an empty queue, and holds the profiler's own start.
         later = np.array([n > 0 or len(own.line.numbers) < 3 for own, n in self._rows])
-        self._later = self._over_ranks(later.astype(float), "min") > 0
+        self._later = self._over_ranks(later.astype(float), np.minimum) > 0
 
         wait_us = self._joined("wait_us")
-        self._mutual_us = self._over_ranks(wait_us, "min")  # For each step: what all ranks wait.
+        self._mutual_us = self._over_ranks(
+            wait_us, np.minimum
+        )  # For each step: what all ranks wait.
         self._mutual = self._mutual_us[self._step] / wait_us.clip(min=1e-9)
         self._own_us = self._steps["step_us"].to_numpy() - wait_us - self._joined("slowed_us")
 
-    def _over_ranks(self, values: Times, how: str) -> Times:
-        return np.asarray(pd.Series(values).groupby(self._step).agg(how))
+    def _over_ranks(self, values: Times, how: np.ufunc) -> Times:
+        """A value for each step."""
+        reduced: Times = how.reduceat(values[self._by_step], self._firsts)
+        return reduced
 
     def _joined(self, name: str) -> Times:
         return np.concatenate([getattr(own, name) for own in self._losses])
@@ -99,7 +105,7 @@ class Causes:
     def _overhead_us(self) -> float:
         """What the profiler adds to a step, at least."""
         traced_us = np.quantile(
-            self._over_ranks(self._steps["step_us"].to_numpy(), "min"), 0.5, method="lower"
+            self._over_ranks(self._steps["step_us"].to_numpy(), np.minimum), 0.5, method="lower"
         )
         return max(0.0, float(traced_us) - (self.unprofiled_us or np.inf))
 
@@ -136,7 +142,7 @@ class Causes:
         measured_us = (self._steps["compute_us"] - self._steps["copy_us"]).to_numpy()
         compute_us = measured_us - self._joined("slowed_us")
         more, slower = np.zeros((2, len(compute_us)))
-        for rows in pd.Series(compute_us).groupby(self._step).indices.values():
+        for rows in np.split(self._by_step, self._firsts[1:]):
             middle = rows[np.argsort(compute_us[rows])[(len(rows) - 1) // 2]]
             late = rows[compute_us[rows] - compute_us[middle] > 0.02 * self.step_us]
             usual = self._rows[middle][0].work_in(self._rows[middle][1]) if len(late) else {}
@@ -155,9 +161,11 @@ class Causes:
         return {"more work": more, "slower kernels": slower * (always[self._place].to_numpy() > 0)}
 
     def _saving_us(self, lost: Times, judged: str = "median") -> float:
-        each = self._over_ranks(self._own_us, "max") - self._over_ranks(self._own_us - lost, "max")
+        each = self._over_ranks(self._own_us, np.maximum) - self._over_ranks(
+            self._own_us - lost, np.maximum
+        )
         # Where ranks are late by turns, one's loss can also be the cause of the others' waiting.
-        each = np.minimum(each + self._mutual_us, self._over_ranks(lost, "max"))
+        each = np.minimum(each + self._mutual_us, self._over_ranks(lost, np.maximum))
         return self._typical(each, judged)
 
     @cached_property
@@ -187,8 +195,8 @@ class Causes:
         if self.unprofiled_us:
             profiler = f"That leaves out the {duration(self._overhead_us)} which the profiler adds."
         words = self._words | {
-            "lost": duration(self._typical(self._over_ranks(lost, "max"), judged)),
-            "least": duration(self._typical(self._over_ranks(lost, "min"), judged)),
+            "lost": duration(self._typical(self._over_ranks(lost, np.maximum), judged)),
+            "least": duration(self._typical(self._over_ranks(lost, np.minimum), judged)),
             "count": f"{count:,}",
             "times": f"{count:,} times" if count > 1 else "once",
             "profiler": profiler,

@@ -49,7 +49,7 @@ CAUSES = {
     ),
     "allocator": Cause(
         "Allocating memory",
-        "The GPU has no work for {lost} a step during {count} calls such as {name}.",
+        "The GPU has no work for {lost} a step during calls such as {name}.",
         "Remove torch.cuda.empty_cache() from the loop. If memory is nearly full or shapes vary, "
         "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
         judged="mean",
@@ -63,7 +63,7 @@ CAUSES = {
     ),
     "copies": Cause(
         "Copies between host and GPU",
-        "{count} copies a step take {lost} with no compute beside them.",
+        "Copies ({count} a step) take {lost} with no compute beside them.",
         "Copy less, or from pinned memory on a stream of its own, a step ahead.",
     ),
     "sync": Cause(
@@ -102,14 +102,14 @@ CAUSES = {
     ),
     "repeated reductions": Cause(
         "Gradients reduced in every micro-batch",
-        "{count} reductions a step are repeated before the optimizer runs, and cost {lost}.",
+        "Reductions that are done again before the optimizer runs ({count} a step) cost {lost}.",
         "Reduce only in the last micro-batch: DDP's no_sync(), or FSDP2's "
         "set_requires_gradient_sync(False), which takes memory. `overlapse tune --reduce-once` "
         "does it for you.",
     ),
     "repeated gathers": Cause(
         "Parameters gathered again and again",
-        "{count} all-gathers a step fetch parameters that have not changed, and cost {lost}.",
+        "All-gathers of parameters that have not changed ({count} a step) cost {lost}.",
         "If memory allows, keep them: reshard_after_forward=False, and between micro-batches "
         "set_reshard_after_backward(False). `overlapse tune` tries this.",
     ),
@@ -134,37 +134,37 @@ CAUSES = {
     ),
     "link": Cause(
         "A link far below its baseline",
-        "{count} calls a step take {ratio} their time in the baseline, and {lost} of the excess "
+        "Calls ({count} a step) take {ratio} their time in the baseline, and {lost} of the excess "
         "has no compute beside it.",
         "Check the transport and the channels with `overlapse profile --with debug`, and the "
         "machine with `overlapse doctor`.",
     ),
     "exposed gather": Cause(
         "A gather that nothing hides",
-        "Of {count} all-gathers a step, the largest of {largest}, {lost} has no compute beside it.",
+        "All-gathers ({count} a step, up to {largest}) run for {lost} with no compute beside them.",
         "Shard each layer by itself, so that the next one's gather runs beside it, and prefetch "
         "(set_modules_to_forward_prefetch).",
         least=0.1,
     ),
     "communication": Cause(
         "Communication that nothing hides",
-        "Of {count} calls a step, {lost} of transfer has no compute beside it.",
+        "Collectives ({count} a step) move data for {lost} with no compute beside them.",
         "Run `overlapse tune`. Or send less for each sample: a larger batch, gradient "
         "accumulation, or gradients in bf16.",
         least=0.1,
     ),
     "other libraries": Cause(
         "Communication outside NCCL that nothing hides",
-        "Of {count} kernels a step that send data, such as DeepEP's or a custom all-reduce, {lost} "
-        "has no compute beside it.",
+        "Kernels such as DeepEP's or a custom all-reduce ({count} a step) run for {lost} with no "
+        "compute beside them.",
         "Overlap them with another micro-batch's compute, if that library can. NCCL's settings do "
         "not reach them.",
         least=0.1,
     ),
     "untraced ranks": Cause(
         "Transfer, or waiting for a rank that has no trace",
-        "{count} calls a step were not recorded by all their ranks, and {lost} of them has no "
-        "compute beside it.",
+        "Calls that some rank did not record ({count} a step) run for {lost} with no compute "
+        "beside them.",
         "Trace every rank to tell the two apart.",
         least=0.1,
     ),
