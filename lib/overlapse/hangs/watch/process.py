@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -20,6 +21,7 @@ from overlapse.hangs.watch.stacks import Layout, Stack, Stacks
 
 ANSWER_SECONDS = 4
 _SAMPLES = 256
+_OUR_WRAPPERS = "/overlapse/hangs/watch/calls.py"
 
 
 class Process:
@@ -144,7 +146,8 @@ class Process:
     def _read_stack(self) -> None:
         has_raised = self._ending and self._ending.error
         if self._stacks and not has_raised and (stack := self._stacks.main()):
-            self._stack, self._stack_at = stack, time.monotonic()
+            self._stack = [frame for frame in stack if not frame[0].endswith(_OUR_WRAPPERS)]
+            self._stack_at = time.monotonic()
 
     def signal(self, number: int) -> None:
         self.check(at_once=True)
@@ -170,6 +173,7 @@ class Process:
             await self._answer()
         elif self._ending and self._ending.how == "from a peer":
             await self._answer()
+        is_from_before = self._ending and self._ending.how == "death"
         condition, detail = self._condition(activity.doing)
         return Report(
             rank=self.rank,
@@ -182,7 +186,7 @@ class Process:
             joined=self.hello["joined"],
             steps=self._steps,
             stack=self._stack if condition != "exited" else [],
-            stack_age_s=round(now - self._stack_at, 1) if self.is_gone else 0,
+            stack_age_s=math.ceil(now - self._stack_at) if is_from_before else 0,
             threads=list(others.values()),
             dump=self._snapshot.get("dump", {}),
             blocked_on=self._snapshot.get("blocked_on", []),
