@@ -65,7 +65,7 @@ class Outcome:
 
     def answer(self) -> dict[str, str]:
         """The closing lines by their labels, for the terminal and the top of the report."""
-        return {"Failed": self.failure} | self.salvage() if self.failure else self._result()
+        return self.salvage() if self.failure else self._result()
 
     def salvage(self) -> dict[str, str]:
         """Of a job that failed: the policy that it had confirmed by then, if any."""

@@ -144,7 +144,7 @@ class TunedJob(Results):
 
     def _reply(self) -> str:
         if not (adopted := self._adopted()):
-            return self._outcome.failure or self._outcome.answer()["Speed-up"]
+            return self._outcome.answer().get("Speed-up", "The job failed before one was found.")
         return (
             f"The policy adopted at step {adopted['step']} ran {Ratio(**adopted['speedup'])} as "
             f"fast as the default. It is: {in_a_line(replace(self.policy, variables=()))}."
