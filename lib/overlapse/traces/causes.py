@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from functools import cached_property
-from statistics import median_high
+from statistics import fmean, median_high
 from typing import Annotated, Any
 
 import msgspec
@@ -76,7 +76,9 @@ class Causes:
 
         self._each_step_us = self._over_ranks(self._steps["step_us"].to_numpy(), np.maximum)
         self._missing_ranks = bool(tables.job.missing_ranks)
-        self.unprofiled_us = _unprofiled_us(steps)
+        after_us = [time_us for line in steps.timelines for time_us in unprofiled_times(line.trace)]
+        self.unprofiled_us = fmean(after_us) if after_us else None
+        self._usual_us = median_high(after_us or [np.inf])  # A pause must not pass for overhead.
         # The first step begins with an empty queue, and holds the profiler's own start.
         later = np.array([n > 0 or len(own.line.numbers) < 3 for own, n in self._rows])
         self._later = self._over_ranks(later.astype(float), np.minimum) > 0
@@ -107,7 +109,7 @@ class Causes:
         traced_us = np.quantile(
             self._over_ranks(self._steps["step_us"].to_numpy(), np.minimum), 0.5, method="lower"
         )
-        return max(0.0, float(traced_us) - (self.unprofiled_us or np.inf))
+        return max(0.0, float(traced_us) - self._usual_us)
 
     def _column(self, table: str, cause: str) -> Times:
         found = (getattr(own, table).get(cause, np.zeros(len(own.wait_us))) for own in self._losses)
@@ -254,18 +256,13 @@ class _Unprofiled(msgspec.Struct):
 
 
 def unprofiled_times(trace: Trace) -> list[float]:
+    """Of the steps that `profile` timed after its recording, if it did."""
     if not os.path.isfile(path := unprofiled_beside(trace.path)):
         return []
     try:
         return msgspec.json.decode(read_text(path), type=_Unprofiled).step_us
     except msgspec.DecodeError as error:
         raise OverlapseError(f"{path} is damaged ({error}). Delete it.") from None
-
-
-def _unprofiled_us(steps: Steps) -> float | None:
-    """The median of the steps that `profile` timed after its recording, if it did."""
-    times_us = [time_us for line in steps.timelines for time_us in unprofiled_times(line.trace)]
-    return median_high(times_us) if times_us else None
 
 
 def _details(cause: str, own: Losses) -> dict[str, str]:
