@@ -29,8 +29,11 @@ HANGS = {  # The number of nodes and the job's arguments, the culprit, and what 
 }
 OTHERS = {
     "error": "1 error 1 --fork=2",
+    "kill": "1 kill 1 --fork=2",
     "writing": "1 writing 0 --fork=2 --pause=4",
     "checkpoint": "1 save_checkpoint 1 --fork=2 --pause=4",
+    "first_watcher_lost": "2 lose_watcher 0 --fork=2",
+    "second_watcher_lost": "2 lose_watcher 1 --fork=2",
     "nap": "1 nap 1 --fork=2 --pause=4",
 }
 ACCUSATION = "the job hangs|at fault:|to look at"
@@ -80,6 +83,14 @@ def test_a_long_pause_is_no_hang(jobs, name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["first_watcher_lost", "second_watcher_lost"])
+def test_the_loss_of_a_nodes_watcher_ends_no_job_even_with_kill(jobs, name):
+    output = (jobs / name / "output").read_text()
+    assert not re.search(ACCUSATION + "|the job failed", output)
+    assert output.endswith("status 0\n")
+
+
+@pytest.mark.slow
 def test_a_job_is_left_running_and_said_to_move_again(jobs):
     """On a crowded machine the nap may be over before the watch has looked."""
     output = (jobs / "nap/output").read_text()
@@ -94,6 +105,20 @@ def test_the_first_error_is_named_and_not_those_that_follow(jobs):
         r"failed: rank 1 raised ValueError: no such token: hunter2. .* in error, after 6 steps"
     )
     assert re.search(expected, (jobs / "error/output").read_text())
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_killed_is_named(jobs):
+    """Its status shows only until the launcher has collected it."""
+    output = (jobs / "kill/output").read_text()
+    assert re.search(r"failed: rank 1 (was killed by SIGKILL|died without a Python error)", output)
+    assert HangAnalysis(re.findall(r"overlapse hang (\S+)", output)[-1]).culprits == [1]
+
+
+def test_the_evidence_of_a_healthy_nccl_job_is_read():
+    """Saved by `watch` from two ranks on an H200, while both slept."""
+    hang = HangAnalysis(HERE.parent / "data/watched-nccl")
+    assert (hang.hung, hang.problems(), len(hang.table("ranks"))) == (False, [], 2)
 
 
 @pytest.mark.slow

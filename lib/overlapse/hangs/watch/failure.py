@@ -31,9 +31,9 @@ class Ending:
     stack: Stack = field(default_factory=list)
 
     @property
-    def needs_the_others(self) -> bool:
-        """Whether only the other ranks' calls can explain it."""
-        return self.how == "from a peer" or (self.how == "death" and self.code == -signal.SIGABRT)
+    def is_bad(self) -> bool:
+        """A death of which no status was seen may have been `os._exit(0)`."""
+        return bool(self.error or self.code)
 
     def predicate(self, *, with_text: bool) -> str:
         if self.error:
@@ -49,9 +49,10 @@ class Ending:
     def sentence(self, *, with_text: bool, with_host: bool) -> str:
         place = script_line([Frame(*frame) for frame in self.stack])
         rank = f"rank {self.rank}" + f" on {self.host}" * with_host
-        after = f", after {self.steps} steps" * (self.steps > 1)
-        where = f" It was at {place}{after}." if place else ""
-        return f"{rank} {self.predicate(with_text=with_text).rstrip('.')}.{where}"
+        where = f" It was at {place}" + f", after {self.steps} steps" * (self.steps > 1) + "."
+        if self.how == "death":  # Up to a second earlier, so its count of steps is out of date.
+            where = f" It was last seen at {place}."
+        return f"{rank} {self.predicate(with_text=with_text).rstrip('.')}.{where * bool(place)}"
 
 
 def signal_name(number: int) -> str:
