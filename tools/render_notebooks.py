@@ -27,6 +27,7 @@ LABEL = (
     "**The outputs on this page are recorded.** They were drawn from data that comes with "
     "overlapse, on the hardware that each result names. Run All replaces them."
 )
+ON_CPU = " These times are from a small, shared machine without a GPU, and only show the method."
 _PATH = re.compile(r"(?<![\w./<)])/[\w.-]+/[\w./-]+")
 _COLOURS = 96
 
@@ -71,7 +72,8 @@ def render(path: Path) -> int:
         for output in cell.outputs:
             if "execution_count" in output:
                 output.execution_count = number
-    first.outputs = [nbformat.v4.new_output("display_data", {"text/markdown": LABEL})]
+    label = LABEL + ON_CPU * ("CPU, gloo" in json.dumps(outputs))
+    first.outputs = [nbformat.v4.new_output("display_data", {"text/markdown": label})]
     text = nbformat.writes(notebook) + "\n"
     if (size := len(text.encode())) > MOST_BYTES:
         raise OverlapseError(f"{path.name} would take {size:,} bytes, over {MOST_BYTES:,}")
