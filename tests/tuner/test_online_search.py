@@ -13,7 +13,7 @@ from modelled_job import MIB, Job
 from overlapse import Policy, Rule, Setting
 from overlapse.tuner.search.evidence import Budget, Round, Standings
 from overlapse.tuner.search.space import Buckets
-from overlapse.tuner.search.strategies import Outcome, confirm, race
+from overlapse.tuner.search.strategies import Outcome, confirm, race, win_so_far
 
 TRIALS = ("channels", "refine", "epsilon-greedy", "confirm")
 
@@ -73,6 +73,44 @@ def test_confirmation_holds_false_wins_under_5_percent_on_drifting_noise():
                 round_.times[policy] = math.exp(drift + chance.gauss(0, 0.01))
         wins += outcome.result.wins
     assert wins <= 0.05 * trials
+
+
+def cut_short(job, pairs):
+    """Run until the confirmation, which noise keeps from ending, has timed that many pairs."""
+    while sum(block["stage"] == "confirm" for block in job.blocks) < 2 * pairs:
+        job.run(1)
+    assert job.events == ["search"]
+
+
+@pytest.mark.parametrize(("pairs", "events"), [(3, ["end"]), (4, ["adopt", "end"])])
+def test_a_job_that_ends_in_its_confirmation_keeps_a_plain_win(plugin_path, pairs, events):
+    with Job(plugin_path, noise=0.06) as job:
+        job.model = {"gain": 1}
+        cut_short(job, pairs)
+        job.session.close()
+    assert job.events == ["search", *events]
+    assert bool(job.director.incumbent.rules) == ("adopt" in events)
+
+
+def test_a_job_that_fails_in_its_confirmation_adopts_nothing(plugin_path):
+    with Job(plugin_path, noise=0.06) as job, pytest.raises(MemoryError):
+        job.model = {"gain": 1}
+        cut_short(job, 4)
+        try:
+            raise MemoryError
+        finally:
+            job.session.close()
+    assert job.events == ["search", "end"]
+
+
+def test_a_confirmation_that_is_cut_short_holds_false_wins_under_5_percent():
+    chance, policy, wins = random.Random(0), channels(4), 0
+    for _ in range(500):
+        rounds = [Round("confirm", [Policy(), policy], 3) for _ in range(chance.randint(4, 10))]
+        for round_ in rounds:
+            round_.times = {one: math.exp(chance.gauss(0, 0.05)) for one in round_.policies}
+        wins += bool(win_so_far(rounds, policy))
+    assert wins <= 25
 
 
 def test_checkpoints_and_evaluations_are_left_out(plugin_path):

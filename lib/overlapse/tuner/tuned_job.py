@@ -17,7 +17,7 @@ from overlapse.plugin.policy_file import read_policy
 from overlapse.plugin.settings import Policy
 from overlapse.results import pairs
 from overlapse.results.base import Results
-from overlapse.tuner.describe import in_a_line, in_words, tuned_things
+from overlapse.tuner.describe import changes, in_words, tuned_things
 from overlapse.tuner.figures import job_figure, search_figure
 from overlapse.tuner.online.journal import PART
 from overlapse.tuner.outcome import BLOCK, DECISION, TIMES, VERDICTS, Outcome
@@ -147,7 +147,7 @@ class TunedJob(Results):
             return self._outcome.answer().get("Speed-up", "The job failed before one was found.")
         return (
             f"The policy adopted at step {adopted['step']} ran {Ratio(**adopted['speedup'])} as "
-            f"fast as the default. It is: {in_a_line(replace(self.policy, variables=()))}."
+            f"fast as the default. {' '.join(changes(replace(self.policy, variables=())))}"
         )
 
     def _findings(self) -> list[str]:

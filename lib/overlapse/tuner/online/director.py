@@ -89,6 +89,9 @@ class Director:
             self._announces = False
             self.journal.decision(step, "apply", self._describe(plan.policy))
 
+    def finish(self, step: int) -> None:
+        """The job has come to a healthy end, perhaps in the middle of a trial."""
+
     def _advance(self) -> tuple[Plan, Done | None]:
         return next(self._story)
 

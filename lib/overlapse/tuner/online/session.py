@@ -1,6 +1,7 @@
 """One rank's part in tuning: time each step, and meet the others when a block ends."""
 
 import math
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -113,6 +114,8 @@ class Session:
         self._await_meeting()
         if self._director:
             self._director.ledger.hear_last([*self._unheard, *self._timeline.rest()])
+            if not (self.frozen or sys.exception() or hasattr(sys, "last_value")):
+                self._director.finish(self.step)
             self._director.journal.decision(self.step, "end", f"The job made {self.step} steps.")
             if not self._meetings.last.final:
                 self._meetings.leave(self.step, "rank 0 has finished")

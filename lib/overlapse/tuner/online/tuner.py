@@ -21,7 +21,14 @@ from overlapse.tuner.options import Effort
 from overlapse.tuner.search.evidence import Budget, Round
 from overlapse.tuner.search.pace import pace
 from overlapse.tuner.search.space import Settings, Slot, Space, forced_cells
-from overlapse.tuner.search.strategies import DEFAULT_POLICY, Outcome, confirm, epsilon_greedy, race
+from overlapse.tuner.search.strategies import (
+    DEFAULT_POLICY,
+    Outcome,
+    confirm,
+    epsilon_greedy,
+    race,
+    win_so_far,
+)
 
 T = TypeVar("T")
 
@@ -57,7 +64,14 @@ class Tuner(Director):
         self._pace = pace(1000, effort.budget)
         self._budget = Budget(self._pace.budget)
         self._times: dict[Policy, list[float]] = {}  # Of the blocks of the latest strategy.
+        self._rounds: list[Round] = []  # Of that strategy too.
+        self._judging: Policy | None = None
         self._told: set[str] = set()
+
+    def finish(self, step: int) -> None:
+        if self._judging is not None and (ratio := win_so_far(self._rounds, self._judging)):
+            self._step = step
+            self._give_verdict(self._judging, ratio)
 
     def _advance(self) -> tuple[Plan, Done | None]:
         self._budget.spent = self._step - self._began
@@ -147,7 +161,14 @@ class Tuner(Director):
 
     def _judge(self, policy: Policy) -> Story[None]:
         pairs = max(3, self._budget.left // (2 * self._pace.confirm_block))
-        ratio = yield from self._confirm(policy, pairs, "confirm")
+        self._judging = policy
+        try:
+            ratio = yield from self._confirm(policy, pairs, "confirm")
+        finally:
+            self._judging = None
+        self._give_verdict(policy, ratio)
+
+    def _give_verdict(self, policy: Policy, ratio: Ratio | None) -> None:
         result = f"ran {ratio} as fast as the default" if ratio else "had too few clean steps"
         figures: dict[str, Any] = {"speedup": ratio}
         if ratio and ratio.wins:
@@ -204,8 +225,9 @@ class Tuner(Director):
 
     def _play(self, strategy: Generator[Round, None, T], least_skip: int = 0) -> Story[T]:
         """Turn each round into blocks in a random order. Past the budget, only wait for times."""
-        outcome, self._times = Outcome(strategy), defaultdict(list)
+        outcome, self._times, self._rounds = Outcome(strategy), defaultdict(list), []
         for round_ in outcome:
+            self._rounds.append(round_)
             awaited, times = set(round_.policies), dict[Policy, float]()
             for policy in self._chance.sample(round_.policies, len(round_.policies)):
                 # A first step also connects an algorithm, or carries the switch of a knob.

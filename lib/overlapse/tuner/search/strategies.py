@@ -118,14 +118,8 @@ def confirm(
     rounds: list[Round] = []
     paused = 0
     while True:
-        timed = [r for r in rounds if r.times and len(r.times) == 2]
-        ours, theirs = (sum(p in r.with_outliers for r in timed) for p in (policy, base))
-        at_fault = _chance_of_at_least(ours, ours + theirs) < _STALLS_BY_CHANCE
-        times = [(r.times or {}) | (r.with_outliers if at_fault else {}) for r in timed]
-        default, tuned = ([pair[p] for pair in times] for p in (base, policy))
-        ratio = paired_ratio(default, tuned) if len(timed) >= 3 else None
-        if ratio and len(timed) >= _FEWEST_PAIRS:
-            plain_win = ratio.low**2 > ratio.value and (at_fault or ours <= theirs)
+        ratio, pairs_timed, plain_win = _evidence(rounds, policy, base)
+        if ratio and pairs_timed >= _FEWEST_PAIRS:
             precise = ratio.value - ratio.low < _PRECISE * ratio.value
             if (plain_win and precise) or ratio.high < 1 + _MATTERS:
                 return ratio
@@ -141,6 +135,25 @@ def confirm(
             yield Round("waiting", [policy], block)
         else:
             return ratio
+
+
+def win_so_far(rounds: list[Round], policy: Policy) -> Ratio | None:
+    """For a confirmation that the job's end cuts short. The win must be plain, but not precise."""
+    ratio, pairs, plain_win = _evidence(rounds, policy, DEFAULT_POLICY)
+    return ratio if plain_win and pairs >= _FEWEST_PAIRS else None
+
+
+def _evidence(rounds: list[Round], policy: Policy, base: Policy) -> tuple[Ratio | None, int, bool]:
+    """The speed-up, the number of pairs behind it, and whether it is a plain win."""
+    timed = [r for r in rounds if r.times and len(r.times) == 2]
+    if len(timed) < 3:
+        return None, len(timed), False
+    ours, theirs = (sum(p in r.with_outliers for r in timed) for p in (policy, base))
+    at_fault = _chance_of_at_least(ours, ours + theirs) < _STALLS_BY_CHANCE
+    times = [(r.times or {}) | (r.with_outliers if at_fault else {}) for r in timed]
+    default, tuned = ([pair[p] for pair in times] for p in (base, policy))
+    ratio = paired_ratio(default, tuned)
+    return ratio, len(timed), ratio.low**2 > ratio.value and (at_fault or ours <= theirs)
 
 
 def _chance_of_at_least(heads: int, tosses: int) -> float:
