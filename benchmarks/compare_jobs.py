@@ -18,7 +18,7 @@ from pathlib import Path
 from overlapse import compare
 
 SCRIPT = Path(__file__).with_name("jobs") / "slowed.py"
-SKIP, AFTER = 5, 11  # Steps before and after the recording.
+SKIP, AFTER = 5, 66  # Steps before and after the recording.
 CAUSES = {"loader": "input pipeline", "layer": "aten::mm"}  # As the findings must name them.
 
 

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -11,6 +12,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 gc.set_threshold(100_000)  # As sitecustomize.py does for the processes that tests start.
+
+# A shell starts a background command with these ignored, which the jobs of tests would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 settings.register_profile(
     "quick",

@@ -9,6 +9,7 @@ only its own parts. Its raw samples are kept, without what names the machine's f
 import argparse
 import gzip
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ from typing import Any
 from overlapse.core.errors import OverlapseError
 from overlapse.core.files import read_samples, write_together
 from overlapse.core.machine import Machine
-from overlapse.core.runs import EXAMPLE, Run, make_folder
+from overlapse.core.runs import EXAMPLE, Run, make_folder, unprofiled_beside
 from overlapse.study.notebooks import STUDY
 from overlapse.study.training_job import RECORD, RECORDED
 from overlapse.tuner.online.journal import DECISIONS, PART
@@ -66,6 +67,8 @@ def job_files(job: Path, jobs: Path) -> dict[Path, bytes]:
         text = _checked(json.dumps(kept, separators=(",", ":")).encode(), path.name)
         name = f"{path.parts[-3]}/torch/rank{trace['distributedInfo']['rank']}.json.gz"
         files[name] = gzip.compress(text, mtime=0)
+        if (later := unprofiled_beside(path)).exists():
+            files[os.path.relpath(unprofiled_beside(Path(name)))] = later.read_bytes()
     return {jobs / record["parameters"]["wrap"] / name: data for name, data in files.items()}
 
 

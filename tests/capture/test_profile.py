@@ -17,8 +17,10 @@ from overlapse import OverlapseError, TraceAnalysis, profile, profile_patterns
 from overlapse.capture import passes, run, tools
 from overlapse.capture.options import PATTERNS
 from overlapse.capture.run import _PROGRAM
+from overlapse.capture.unprofiled import Unprofiled
 from overlapse.cli import main
 from overlapse.core.machine import Machine
+from overlapse.core.runs import unprofiled_beside
 from overlapse.launch.wrap import exporting
 from overlapse.traces.analysis import EXAMPLE
 from overlapse.traces.read import read_trace
@@ -82,6 +84,16 @@ def test_an_unchanged_script_is_recorded_for_the_steps_asked(capfd):
     for path in traces:
         assert steps_in(path) == [2, 3, 4]
         assert sum(name.startswith("Optimizer.step") for name in names_in(path)) == 3
+
+
+def test_the_steps_after_a_recording_are_saved_early_and_up_to_a_limit(tmp_path):
+    trace = tmp_path / "torch" / "rank0.json.gz"
+    later, saved = Unprofiled(trace), []
+    while not later.done:
+        later.end_step()
+        if (file := unprofiled_beside(trace)).exists():
+            saved.append(len(json.loads(file.read_text())["step_us"]))
+    assert saved == [8] * 56 + [64]
 
 
 @pytest.mark.slow

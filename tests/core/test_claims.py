@@ -101,6 +101,16 @@ def test_jobs_that_start_at_once_get_a_folder_each():
     assert folders[:4] == folders[4:] and len(set(folders)) == 4
 
 
+def test_a_job_that_ends_while_another_looks_at_its_folder_keeps_it():
+    def after_a_whole_job(folder):
+        answer = has_results(folder)
+        job("a")
+        return answer
+
+    with JobClaim(OUT, ["b"], after_a_whole_job).held(keep=True) as folder:
+        assert str(folder) == "out/job-2"
+
+
 def test_a_job_on_another_node_keeps_its_folder_where_there_are_no_locks(monkeypatch):
     def no_locks(*_):
         raise OSError(errno.ENOLCK, "No locks available")

@@ -58,7 +58,7 @@ def test_a_notebook_is_stored_small_with_recorded_results_and_no_path(name):
     assert not re.search(r'"error"|"stderr"|[" \'>]/(tmp|home|root|work|usr)/', json.dumps(outputs))
     assert NOTEBOOKS[name].stat().st_size < 250_000
     code = "\n".join("".join(cell["source"]) for cell in cells)
-    assert "._" not in code and "overlapse." not in code  # Only public names.
+    assert not re.search(r"\._[^_]|overlapse\.", code)  # Only public names.
 
 
 def test_the_cells_take_benchmark_files_that_have_no_default_and_time_no_work():

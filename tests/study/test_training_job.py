@@ -31,13 +31,14 @@ def executed(notebook, **parameters):
 
 @pytest.mark.slow
 def test_the_notebooks_profile_tune_and_compare_a_model_from_a_cell():
-    small = {"steps": 70, "budget": 60, "profile_steps": 3, "reduce_once": False}
+    small = {"budget": 60, "profile_steps": 3, "reduce_once": False}
     shown = executed("notebooks/your-job.ipynb", wrap="fsdp2", backend="gloo", out="job", **small)
     assert "CPU, gloo, 2 ranks" in shown and shown.count("image/png") >= 2
     assert "repeated gathers" in shown and 'href=\\"job/tuned/report.html\\"' in shown
     tuned = TunedJob("job/tuned")
     assert "fsdp_hold_units=3" in set(tuned.table("search")["policy"])
     assert {"adopt", "keep"} & set(tuned.table("decisions")["event"])
+    assert tuned.table("samples")["stage"].iloc[-1] == "settled"
     steps = TrainingJob(from_run="job").profile(tuned=True).table("steps")
     assert list(steps["rank"]) == [0, 0, 0, 1, 1, 1]
 

@@ -11,7 +11,8 @@ import torch
 from overlapse.core.files import write_whole
 from overlapse.core.runs import unprofiled_beside
 
-_SKIPPED, _TIMED = 2, 8  # Steps. In the first, other ranks may still be saving their traces.
+_SKIPPED = 2  # Steps, in which other ranks may still be saving their traces.
+_SAVED_AT, _MOST = 8, 64  # Timed steps. The first are saved early, as the job may be killed.
 
 
 class Unprofiled:
@@ -20,7 +21,6 @@ class Unprofiled:
     def __init__(self, trace: Path) -> None:
         self._path, self._on_gpu = unprofiled_beside(trace), torch.cuda.is_initialized()
         self._ends: list[Any] = []
-        self.done = False
 
     def end_step(self) -> None:
         if self._on_gpu:  # The host's clock would miss that it is running ahead.
@@ -28,11 +28,15 @@ class Unprofiled:
             self._ends[-1].record()
         else:
             self._ends.append(time.perf_counter())
-        if len(self._ends) == _SKIPPED + _TIMED:
+        if len(self._ends) - _SKIPPED in (_SAVED_AT, _MOST):
             self.save()
 
+    @property
+    def done(self) -> bool:
+        return len(self._ends) == _SKIPPED + _MOST
+
     def save(self) -> None:
-        self.done, steps = True, pairwise(self._ends[_SKIPPED - 1 :])
+        steps = pairwise(self._ends[_SKIPPED - 1 :])
         if self._on_gpu:
             times_us = [1e3 * start.elapsed_time(end) for start, end in steps if end.query()]
         else:

@@ -147,7 +147,9 @@ class JobClaim:
             _lock(handle)  # Another of its processes may have it.
             launches = sorted({*theirs.launches, *self._own.launches})
             self._own = replace(self._own, launches=launches)
-        elif not ((is_free or inherit) and _lock(handle)):
+        elif not ((is_free or inherit) and _lock(handle)) or (
+            theirs and not inherit and self._is_used(folder)  # It may have ended just now.
+        ):
             os.close(handle)
             return False
         self._handle = handle

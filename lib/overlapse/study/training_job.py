@@ -51,7 +51,7 @@ RECORD = "job.json"
 RECORDED = runs.EXAMPLE.with_name("jobs")  # A folder for each `wrap`, from tools/record_example.py.
 _OVERLAPSE = (sys.executable, "-m", "overlapse")
 _SKIPPED = 12  # Steps, within which a policy's knobs have taken effect.
-_SPARE = 12  # Steps after the profiled ones, from which `profile` learns its own cost.
+_SPARE = 42  # Steps after the profiled ones, which `profile` times without its profiler.
 _SAID = re.compile(r"^overlapse: (?!the job failed)")
 _TRACEBACK = re.compile(r"(?m)^(\[rank\d+\]: |)Traceback \(most.*\n(?:\1 .*\n)*.*")
 _FOREIGN_FRAME = re.compile(
@@ -73,7 +73,7 @@ def _command(value: object) -> str:
 class JobParameters(Parameters):
     script: str | None = parameter(None, _command)
     wrap: str = parameter("ddp", one_of("ddp", "fsdp2", "none"))
-    steps: int = parameter(300, whole(1))
+    steps: int | None = parameter(None, whole(1))
     profile_steps: int = parameter(10, whole(1))
     budget: int | None = parameter(None, whole(60))
     reduce_once: bool = parameter(False, switch)
@@ -106,8 +106,9 @@ class TrainingJob:
 
     `model` is an `nn.Module`, or a class or function that makes one. Each rank moves it to its
     device, wraps it as `wrap` says ("ddp", "fsdp2" or "none"), calls `optimizer` (by default AdamW)
-    with its parameters, and calls `step(model, optimizer, device)` again and again: `steps` times
-    while it is tuned. All three may be defined in a notebook's cells.
+    with its parameters, and calls `step(model, optimizer, device)` again and again. While it is
+    tuned, that is `steps` times, or else until the tuner has settled. All three may be defined in a
+    notebook's cells.
 
     A `script` runs in their place, to its own end. "train.py --lr 0.1" runs under torchrun with
     `ranks` ranks, and any other command runs as it is written.
@@ -247,7 +248,9 @@ class TrainingJob:
             write_json(self.out / RECORD, msgspec.to_builtins(self._record))
         return result
 
-    def _run(self, name: str, doing: str, ours: list[str], under: list[str], steps: int) -> None:
+    def _run(
+        self, name: str, doing: str, ours: list[str], under: list[str], steps: int | None
+    ) -> None:
         """Under a guard, so that neither a stop nor a kernel's death leaves a rank behind."""
         log, p = self.out / f"{name}.log", self._p
         print(f"{doing}. The job's output goes to {shown(log)}", flush=True)
@@ -268,7 +271,7 @@ class TrainingJob:
             if self._shared:  # The MPS daemon is ours, so that it outlasts the ranks in a stop.
                 environment |= stack.enter_context(gpu_environment(self._shared))
             Path(file.name).write_bytes(self._pickle)
-            model = ["-m", f"{__name__}_in_ranks", file.name, p.wrap, str(steps)]
+            model = ["-m", f"{__name__}_in_ranks", file.name, p.wrap, *[str(steps)] * bool(steps)]
             command = [*ours, "--", *under, *self._words, *([] if p.script else model)]
             with guarded(command, environment, log, os.getcwd()) as guard:
                 _show_progress(guard.poll, log)

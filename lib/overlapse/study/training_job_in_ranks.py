@@ -1,20 +1,29 @@
 """The training script of a model and a step function that a notebook defines.
 
-    torchrun ... training_job_in_ranks.py PICKLE WRAP STEPS
+    torchrun ... training_job_in_ranks.py PICKLE WRAP [STEPS]
 
-It is an ordinary job, which `profile`, `tune` and `apply` wrap like any other.
+It is an ordinary job, which `profile`, `tune` and `apply` wrap like any other. Without STEPS, it
+trains until the tuner has settled.
 """
 
+import itertools
 import linecache
 import os
 import pickle
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
+
+from overlapse.ranks import marks
+from overlapse.ranks.store import default_store
+from overlapse.tuner.online.watcher import Watcher
+
+_ASK_EVERY = 20  # Steps.
 
 
 def _layers(module: nn.Module) -> list[nn.Module]:
@@ -40,7 +49,17 @@ def _wrapped(model: nn.Module, wrap: str) -> nn.Module:
     return model
 
 
-def main(file: str, wrap: str, steps: str) -> None:
+def _until_settled() -> Iterator[None]:
+    """All ranks obey the first one to answer, so they stop together without a collective."""
+    store, watcher = default_store("training-job"), marks.watcher
+    for number in itertools.count():
+        yield from [None] * _ASK_EVERY
+        goes_on = isinstance(watcher, Watcher) and watcher.is_searching
+        if store.compare_set(str(number), "", str(goes_on)) == b"False":
+            return
+
+
+def main(file: str, wrap: str, steps: str = "") -> None:
     with Path(file).open("rb") as stream:
         sys.path[:0], cells = pickle.load(stream)  # The notebook's imports, and its source lines.
         linecache.cache.update(cells)
@@ -55,7 +74,7 @@ def main(file: str, wrap: str, steps: str) -> None:
     model = _wrapped((model if isinstance(model, nn.Module) else model()).to(device), wrap)
     optimizer = (optimizer or torch.optim.AdamW)(model.parameters())
     torch.manual_seed(1 + dist.get_rank())
-    for _ in range(int(steps)):
+    for _ in range(int(steps)) if steps else _until_settled():
         step(model, optimizer, device)
     dist.barrier()
     dist.destroy_process_group()

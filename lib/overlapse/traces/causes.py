@@ -31,6 +31,7 @@ COLUMNS = {
     "remedy": "What to do about it.",
 }
 WORTH_TUNING = 0.05  # Of the step.
+_NEAR = 8  # Steps after a recording, which are near enough in time to show what the profiler cost.
 _SLOWER = CAUSES["slower kernels"].least  # It must show as measured, not only by an estimate.
 _OTHER_KERNELS = 0.25  # Of a rank's extra compute, in kernels that others lack: it has more work.
 _PATTERNS = ("repeated reductions", "repeated gathers", "small buckets")
@@ -76,7 +77,7 @@ class Causes:
 
         self._each_step_us = self._over_ranks(self._steps["step_us"].to_numpy(), np.maximum)
         self._missing_ranks = bool(tables.job.missing_ranks)
-        after_us = [time_us for line in steps.timelines for time_us in unprofiled_times(line.trace)]
+        after_us = [us for line in steps.timelines for us in unprofiled_times(line.trace)[:_NEAR]]
         self.unprofiled_us = fmean(after_us) if after_us else None
         self._usual_us = median_high(after_us or [np.inf])  # A pause must not pass for overhead.
         # The first step begins with an empty queue, and holds the profiler's own start.

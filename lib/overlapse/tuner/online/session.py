@@ -65,6 +65,11 @@ class Session:
         self.step, self._began = 0, 1
         self.quiet_until: float = 0  # Steps before this one need only be counted.
 
+    @property
+    def is_searching(self) -> bool:
+        held_up = not self.step or self._meetings.misses >= _MISSES_TO_TELL
+        return not (self.frozen or held_up or self.plan.stage == "settled")
+
     def use_device(self, device: torch.device) -> None:
         """For a job whose GPU shows only at its first step."""
         self._timeline.clock = CudaClock(device)

@@ -40,6 +40,11 @@ class Watcher:
 
         torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign,assignment]
 
+    @property
+    def is_searching(self) -> bool:
+        """Whether more steps would bring the tuner nearer to its first answer."""
+        return not self._broken and self._session.is_searching
+
     def marked(self, latency_ms: float | None) -> None:
         self._end_step(None, latency_ms)
 
