@@ -27,4 +27,5 @@ for batch in torch.utils.data.DataLoader(Batches(), None):
     model(batch).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
+dist.barrier()  # Else a gloo thread that still holds tensors can abort the exit.
 dist.destroy_process_group()

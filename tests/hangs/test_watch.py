@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from overlapse import HangAnalysis, OverlapseError, watch
+from overlapse.hangs.watch.failure import Ending
 from overlapse.hangs.watch.link import Door, follow
 from processes import OVERLAPSE, alive, overlapse, torchrun, wait_until
 
@@ -113,6 +114,12 @@ def test_a_rank_that_is_killed_is_named(jobs):
     output = (jobs / "kill/output").read_text()
     assert re.search(r"failed: rank 1 (was killed by SIGKILL|died without a Python error)", output)
     assert HangAnalysis(re.findall(r"overlapse hang (\S+)", output)[-1]).culprits == [1]
+
+
+@pytest.mark.parametrize(("how", "words"), [("exit", "while Python shut down"), ("death", "gloo")])
+def test_an_abort_after_the_script_is_told_from_one_within_it(how, words):
+    ending = Ending(rank=0, host="node", how=how, code=-signal.SIGABRT)
+    assert words in ending.predicate(with_text=False)
 
 
 def test_the_evidence_of_a_healthy_nccl_job_is_read():

@@ -41,7 +41,9 @@ class Ending:
         if self.how == "lost":
             return "was lost with its node's watcher"
         if self.code and self.code < 0:
-            return f"was killed by {signal_name(-self.code)}{_CAUSES.get(-self.code, '')}"
+            cause = _CAUSES.get(-self.code, "")
+            cause = " while Python shut down, after its script" if self.how == "exit" else cause
+            return f"was killed by {signal_name(-self.code)}{cause}"
         if self.code:
             return f"exited with status {self.code}"
         return "exited before the others" if self.how == "exit" else "died without a Python error"
