@@ -40,7 +40,7 @@ def launch(folder: Path, steps: int, loader_ms: float = 0, extra_layers: int = 0
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--out", type=Path, default=Path("runs/compared"))
-    parser.add_argument("--launches", type=int, default=5)
+    parser.add_argument("--launches", type=int, default=12)
     parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
     names = ["healthy", *CAUSES]
@@ -53,6 +53,8 @@ def main() -> None:
 
     same = [pair for own in folders.values() for pair in itertools.combinations(own, 2)]
     print("One job, one launch a side:", dict(Counter(compare(*pair).verdict for pair in same)))
+    halves = [(own[0::2], own[1::2]) for own in folders.values()]
+    print("One job, half of its launches a side:", [compare(*pair).verdict for pair in halves])
     for name, cause in CAUSES.items():
         found = [compare(*pair) for pair in itertools.product(folders["healthy"], folders[name])]
         named = sum(cause in " ".join(one.findings()) for one in found)

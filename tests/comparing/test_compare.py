@@ -126,6 +126,13 @@ def test_on_a_cpu_more_work_is_slower_and_a_busier_machine_is_not(tmp_path):
     assert busier.verdict == "unclear" and "take 1.30x as long" in said(busier)
 
 
+def test_more_work_is_named_also_where_the_machine_hides_its_cost(tmp_path):
+    before = on_cpu(tmp_path / "before", 10, 1000)
+    hidden = compare(before, on_cpu(tmp_path / "after", 11, 900))
+    assert said(hidden).startswith("No change shows, but there are too few steps to rule out")
+    assert "aten::mm 10 to 11. At the same time for each run, that comes to +1 ms" in said(hidden)
+
+
 def test_a_gain_that_hides_a_loss_is_told(healthy, tmp_path):
     comparison = compare(healthy, job(tmp_path, gemm=6000, loader=(1000, 1000)))
     assert comparison.verdict == "same" and "the input pipeline +1 ms" in said(comparison)
@@ -233,6 +240,8 @@ def test_the_command_prints_the_answer_first_and_saves(healthy, tmp_path, capsys
     assert {path.name for path in (tmp_path / "out").glob("comparison-*")} == {
         f"comparison-{name}.{kind}" for name in ("changes", "steps") for kind in ("csv", "png")
     }
+    report = (tmp_path / "out/comparison.html").read_text()
+    assert "Slower by " in report and 'href="comparison-changes.csv"' in report
     assert main([*command, "--csv"]) == 0
     table = pd.read_csv(io.StringIO(capsys.readouterr().out))
     assert list(table["kind"].unique()) == ["step", "part", "cause", "collective", "kernel"]

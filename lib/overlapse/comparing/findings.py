@@ -17,10 +17,14 @@ _CAUSE_RATIO = 1.25
 # Where the step shows no change, what is still told: 5% of it that doubled or halved beyond its
 # interval, or a cause that one side all but lacks.
 _MOVED_PCT, _MOVED_RATIO, _NEW_RATIO = 5, 2, 10
-_BY_CHANCE = ("pause", "slower kernels", "queued kernels")  # One busy moment can give these.
+# One busy moment can give these.
+_BY_CHANCE = ("wait", "jitter", "pause", "slower kernels", "queued kernels")
 _NOTABLE_PACE = 0.05
 _ON_GPU = "kernels", "grids", "GPU"  # A persistent kernel has one grid for inputs of any size.
 _SHOWN = 3
+_WORK_SHARE = 0.02  # Of all kernels' time.
+_SMALL_PCT = 5  # Of the step.
+_ENOUGH_STEPS = 20  # Beyond these, only more launches narrow an interval much.
 
 
 def label(row: Any, on_cpu: bool = False) -> str:
@@ -84,12 +88,16 @@ def _verdict(step: Any, steps: pd.DataFrame, unit: str) -> str:
             f"An interval needs {FEWEST_STEPS} on each side."
         )
     low, high = (100 * us / step.before_us for us in (step.change_low_us, step.change_high_us))
-    few = "launches" if sides["nunique"].min() > 1 else "steps"
+    has_steps = sides["nunique"].min() > 1 or sides["size"].min() >= _ENOUGH_STEPS
+    few = "launches" if has_steps else "steps"
+    unclear = f"Too few {few} to tell, for times that vary so much"
+    if abs(step.change_pct) < _SMALL_PCT:
+        unclear = f"No change shows, but there are too few {few} to rule out one of 10%"
     opening = {
         "slower": f"Slower by {step.change_pct:.1f}%",
         "faster": f"Faster by {-step.change_pct:.1f}%",
         "same": "The same, within noise",
-        "unclear": f"Too few {few} to tell, for times that vary so much",
+        "unclear": unclear,
     }[step.verdict]
     return (
         f"{opening}: a step takes {times}. The change is {signed(step.change_us)} "
@@ -134,13 +142,34 @@ def _account(judged: Any, step: Any, rows: pd.DataFrame, on_cpu: bool) -> list[s
 def _moved(rows: pd.DataFrame, late: str, on_cpu: bool) -> list[str]:
     """A step is noisier than its parts, and one part's gain can hide another's loss."""
     clear = rows["verdict"].isin(["slower", "faster"]) & _far_apart(rows, _MOVED_RATIO)
-    new = (rows["kind"] == "cause") & _far_apart(rows, _NEW_RATIO) & ~rows["name"].isin(_BY_CHANCE)
+    new = (rows["kind"] == "cause") & _far_apart(rows, _NEW_RATIO)
     moved = rows[(clear | new) & (rows["change_pct"].abs() >= _MOVED_PCT)]
-    moved = moved[~moved["name"].isin(["wait", "jitter"])]
-    if moved.empty:
+    moved = moved[~moved["name"].isin(_BY_CHANCE)]
+    where, sentences = f" on {late}" if late else "", []
+    if len(moved):
+        listed = _listed(moved.head(4), on_cpu, in_full=True)
+        sentences.append(f"Yet within the step{where}, this did change: {listed}.")
+    return sentences + _other_work(rows.drop(moved.index), where)
+
+
+def _other_work(rows: pd.DataFrame, where: str) -> list[str]:
+    """Counts of kernels have no noise, so they show a change that the times cannot."""
+    kernels = rows[rows["kind"] == "kernel"]
+    more = kernels["after_count"] - kernels["before_count"]
+    each_us = (kernels["before_us"] / kernels["before_count"]).fillna(
+        kernels["after_us"] / kernels["after_count"]
+    )
+    cost_us = (more * each_us)[more.abs() >= 1].sort_values(key=abs, ascending=False)
+    if abs(cost_us.sum()) < _WORK_SHARE * kernels["before_us"].sum() or cost_us.empty:
         return []
-    where = f" on {late}" if late else ""
-    return [f"Yet within the step{where}, this did change: {_listed(moved.head(4), on_cpu, True)}."]
+    counts = [
+        f"{short_name(row.name)} {row.before_count:,.0f} to {row.after_count:,.0f}"
+        for row in _tuples(kernels.loc[cost_us.index[:_SHOWN]])
+    ]
+    return [
+        f"The work{where} did change, in runs a step: {', '.join(counts)}. At the same time for "
+        f"each run, that comes to {signed(cost_us.sum())}."
+    ]
 
 
 def _far_apart(rows: pd.DataFrame, ratio: float) -> "pd.Series[bool]":

@@ -140,15 +140,32 @@ class StepComparison(Results):
         return Sentences(dict.fromkeys(p for launch in self._launches for p in launch.problems))
 
     def save(self, out: str | os.PathLike[str]) -> Path:
-        """Write the tables and figures to a folder, and return it."""
+        """Write the tables, the figures and `comparison.html` to a folder, and return it."""
+        from overlapse.results.report import Section, page
         from overlapse.results.style import png
 
+        lead, *findings = self.findings()
+        section = Section(
+            title="Comparison",
+            question="What accounts for it?",
+            lead=lead,
+            findings=findings,
+            limits=self.limits(),
+            answer={},
+            tables={f"comparison-{name}": self.table(name) for name in self.table_names},
+            figures={f"comparison-{name}": self.figure(name) for name in self.figure_names},
+            meanings=dict(self._meanings),
+        )
+        images = {name: png(figure) for name, figure in section.figures.items()}
+        sides = {n: ", ".join(launch.name for launch in side) for n, side in self._sides.items()}
         folder = Path(out).expanduser().absolute()
+        text = page(folder.name, section, images, self.hardware, self.problems(), sides)
         with claimed(folder, "comparison"):
-            for name in self.table_names:
-                write_whole(folder / f"comparison-{name}.csv", csv_text(self.table(name)))
-            for name in self.figure_names:
-                write_whole(folder / f"comparison-{name}.png", png(self.figure(name)))
+            for name, table in section.tables.items():
+                write_whole(folder / f"{name}.csv", csv_text(table))
+            for name, image in images.items():
+                write_whole(folder / f"{name}.png", image)
+            write_whole(folder / "comparison.html", text.encode(errors="backslashreplace"))
         return folder
 
     def _tables(self) -> Tables:
