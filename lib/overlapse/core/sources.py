@@ -14,7 +14,7 @@ from overlapse.core.errors import NoResultError, OverlapseError
 from overlapse.core.files import decoded, too_large
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-BLOCK_BYTES = 2**17  # A block and the objects made from it stay in the processor's cache.
+BLOCK_BYTES = 2**18  # A block and the objects made from it stay in the processor's cache.
 LARGEST_RECORD_BYTES = 2**26
 # Traces and logs shrink 10 to 40 times under gzip, and a run of one byte about 1000 times.
 LARGEST_EXPANSION = 500

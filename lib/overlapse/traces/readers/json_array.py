@@ -63,7 +63,7 @@ class Elements(Generic[T]):
                 return self._finish()
             part = self._text[:window]
             cut = _last_meeting(part)
-            found = self._decode(part[:cut]) if cut else None
+            found = self._decode(memoryview(part)[:cut]) if cut else None
             if found is None:
                 cut, found = self._sound_start(part)
             if found:
@@ -100,7 +100,7 @@ class Elements(Generic[T]):
             pass
         self.tail = self._text[1:]
 
-    def _decode(self, text: bytes, end: bytes = b"]") -> list[T] | None:
+    def _decode(self, text: bytes | memoryview, end: bytes = b"]") -> list[T] | None:
         text = b"".join((b"[", text, end))
         try:
             return self._decoder.decode(text)

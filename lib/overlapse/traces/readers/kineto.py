@@ -24,7 +24,7 @@ from overlapse.traces.readers.kineto_host import Host
 _EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
 _HOST_NAMES = ("nccl:", "record_param_comms", *kineto_gloo.NAMES, "ProfilerStep#")
 _NCCL = re.compile(rb'"backend"\s*:\s*"nccl"')
-_BLOCKING_COPY_US = 100  # A copy to pageable memory waits for the GPU within its launch.
+_BLOCKING_COPY_US = 100.0  # A copy to pageable memory waits for the GPU within its launch.
 _MOST_NAMES = 2**16  # Python's functions can have an address in their name.
 _RUNTIME = Category.RUNTIME, Category.DRIVER
 _ON_HOST = Category.OPERATOR, Category.ANNOTATION, *_RUNTIME, Category.PYTHON
@@ -247,7 +247,7 @@ class _Kept:
                 self.main_thread = self.threads[event.tid]
 
     def _add_kernels(self, events: list[Event]) -> None:
-        timed = [event for event in events if 0 <= event.dur < 1e15 and -1e17 < event.ts < 1e17]
+        timed = [event for event in events if 0.0 <= event.dur < 1e15 and -1e17 < event.ts < 1e17]
         self.untimed += len(events) - len(timed)
         events, (links, kinds, starts, times) = timed, self._kernels
         launches, known, comm = arguments(events, _Launch), self._known, self._comm
