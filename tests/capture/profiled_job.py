@@ -69,6 +69,28 @@ def endless(steps_before=0, steps_after=0):
     sys.exit("the recording has no end")
 
 
+def cut_anywhere():
+    """PyTorch crashes if its profiler is stopped while it asks a fake tensor for its shape."""
+    from torch.distributed.tensor import distribute_tensor, init_device_mesh
+
+    from overlapse.capture import growth
+
+    answers = set()
+
+    def ask(frame, event, _):
+        if event == "call":
+            answers.add((frame.f_code.co_name, growth._can_stop()))
+
+    tensor = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (1,)))
+    model = torch.compiler.disable(torch.no_grad()(torch.nn.Linear(4, 4)))
+    sys.setprofile(ask)
+    tensor.addcdiv_(tensor, tensor)
+    dist.all_reduce(model(torch.ones(4)))
+    sys.setprofile(None)
+    assert {("__torch_dispatch__", False), ("all_reduce", False), ("forward", True)} <= answers
+    assert not {("__torch_dispatch__", True), ("all_reduce", True)} & answers
+
+
 def from_meta(steps_before=0, steps_after=8):
     """FSDP2's usual start. Its parameters, like all subclasses of Tensor, are swapped in place."""
     torch.__future__.set_swap_module_params_on_conversion(True)
@@ -84,6 +106,7 @@ MODES = {
     "from-meta-no-steps": lambda: from_meta(steps_after=0),
     "in-parts": in_parts,
     "idle": idle,
+    "cut-anywhere": cut_anywhere,
     "endless": endless,
     "endless-in-window": lambda: endless(steps_before=4),
     "endless-first": lambda: endless(steps_after=8),

@@ -147,6 +147,11 @@ def test_the_window_is_bounded_and_holds_whole_steps_in_every_job():
     assert "no forward pass and no collective, and is not kept" in idle
 
 
+@pytest.mark.slow
+def test_a_recording_is_never_ended_within_an_operator():
+    subprocess.run([*JOB, "cut-anywhere"], check=True)
+
+
 def test_a_job_runs_and_keeps_its_status_though_nothing_can_be_written(capfd):
     assert main(["profile", "--out=/proc/run", "--", "touch", "ran"]) == 0
     assert Path("ran").exists()

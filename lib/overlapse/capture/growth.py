@@ -8,9 +8,11 @@ import contextlib
 import ctypes
 import math
 import mmap
+import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,9 +27,13 @@ _LOOP_COLLECTIVES = 32  # Before so many, the script may still be starting.
 _START_BYTES = 128 * _MIB
 _MOST_BYTES = 1024 * _MIB
 _TICK_SECONDS = 0.02
+_RETRY_SECONDS = 0.002  # Most moments are unsafe in a script that spends its time within torch.
 _FASTEST_BYTES_PER_SECOND = 400 * _MIB  # A faster change is the script's own, such as a tensor.
 _OVERDUE = 10  # A step so many times as long as the last is something else, such as an evaluation.
 _LEAST_OVERDUE_SECONDS = 1
+_TORCH = f"{os.path.dirname(torch.__file__)}/"
+# The parts of torch that stay on the stack while a script's own code runs.
+_CALLERS = ("nn/", "utils/", "amp/", "multiprocessing/", "distributed/elastic/", "_dynamo/eval_")
 
 
 class GrowthLimit:
@@ -50,8 +56,8 @@ class GrowthLimit:
 
     def _watch(self) -> None:
         resident, then, first = _resident_bytes(), time.monotonic(), _collectives()
-        grown = in_loop = 0
-        while not self._ended.wait(_TICK_SECONDS):
+        grown, in_loop, is_due = 0, 0, False
+        while not self._ended.wait(_RETRY_SECONDS if is_due else _TICK_SECONDS):
             change, now = _resident_bytes() - resident, time.monotonic()
             if abs(change) < _FASTEST_BYTES_PER_SECOND * (now - then) and not _is_importing():
                 grown = max(0, grown + change)
@@ -60,7 +66,8 @@ class GrowthLimit:
             is_starting = not self._in_steps and _collectives() - first < _LOOP_COLLECTIVES
             if is_starting or now < self._overdue_at:
                 in_loop = 0
-            if (grown > self._most_bytes or in_loop > _SAMPLE_BYTES) and not self._is_asking:
+            is_due = grown > self._most_bytes or in_loop > _SAMPLE_BYTES
+            if is_due and not self._is_asking:
                 self._is_asking = True
                 _on_main_thread(self._ask)
 
@@ -98,7 +105,21 @@ def _can_stop() -> bool:
     """A backward pass would put the stopped profiler back as it ends."""
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     in_backward = torch._C._current_graph_task_id() != -1
-    return not (capturing or in_backward or torch.compiler.is_compiling())
+    return not (capturing or in_backward or torch.compiler.is_compiling() or _in_an_operator())
+
+
+def _in_an_operator() -> bool:
+    """There the profiler may be halfway through an event, and would go on to write to freed memory.
+
+    An operator can call back into Python, as a DTensor's do, and gloo's run beside Python.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        _, in_torch, part = frame.f_code.co_filename.partition(_TORCH)
+        if frame.f_code.co_name == "__torch_dispatch__" or (
+            in_torch and not part.startswith(_CALLERS)
+        ):
+            return True
+    return False
 
 
 def _on_main_thread(action: Callable[[], bool]) -> None:
