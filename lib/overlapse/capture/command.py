@@ -47,14 +47,14 @@ def _analyse_saved(arguments: argparse.Namespace) -> int:
 
 
 def _summary(result: "Profile", report: bool, has_run: bool = False) -> str:
-    from overlapse.traces.folder import REPORT, WORKLOAD
+    from overlapse.traces.folder import REPORT
 
     problems, findings, ending = result.problems(), result.findings(), []
     has_failed = has_run and any(problem.startswith("The job ") for problem in problems[:1])
     if has_failed:  # The first line has said so.
         problems = problems[1:]
     if result.analysis:
-        from overlapse.traces.analysis import fewer
+        from overlapse.traces.analysis import fewer, workload_lines
         from overlapse.traces.findings import printed
 
         problems = fewer(problems)
@@ -66,11 +66,7 @@ def _summary(result: "Profile", report: bool, has_run: bool = False) -> str:
     if result.analysis and report:
         ending.append(f"Report: {result.out / REPORT}")
         if "torch" in result.captured:
-            try:
-                result.analysis.workload()
-                ending.append(f"Workload: {result.out / WORKLOAD}")
-            except OverlapseError as error:
-                ending.append(f"Note: {error}.")
+            ending += workload_lines(result.analysis, result.out)
     return "\n".join([*(f"overlapse: warning: {problem}" for problem in problems), *ending])
 
 

@@ -249,7 +249,8 @@ class TraceAnalysis(Results):
         main = self._main
         found = findings.costliest(main.summary)
         if main.overlap and len(main.collectives):
-            found += [findings.overlap(main.ranks), findings.slowdown(self._slowdown)]
+            found.append(findings.overlap(main.ranks))
+            found += [findings.slowdown(self._slowdown)] if len(self._slowdown) else []
         # Some rank always comes last, which is no news unless it holds up the step.
         if not self._causes or self._causes.ranks_wait or main.job.missing_ranks:
             found.append(
@@ -290,6 +291,15 @@ class TraceAnalysis(Results):
             folder.write(f"{name}.png", [image])
         text = page(folder.path.name, section, images, self.hardware, fewer(problems), files)
         folder.write(REPORT, [text.encode(errors="backslashreplace")])
+
+
+def workload_lines(analysis: TraceAnalysis, folder: Path, step: int | None = None) -> list[str]:
+    """For a command's end: where the workload is, or why a GPU's trace gives none."""
+    try:
+        analysis.workload(step=step)
+    except OverlapseError as error:
+        return [] if analysis._main.job.traces[0].on_cpu else [f"Note: {error}."]
+    return [f"Workload: {folder / WORKLOAD}"]
 
 
 def fewer(problems: list[str]) -> list[str]:

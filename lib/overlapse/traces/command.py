@@ -7,7 +7,6 @@ import re
 import sys
 
 from overlapse.core.commands import Commands, inert, show
-from overlapse.core.errors import OverlapseError
 
 _SHOWN_ROWS = 12
 _SHOWN = (
@@ -38,9 +37,9 @@ def _trace(arguments: argparse.Namespace) -> int:
 def _analyse(arguments: argparse.Namespace) -> int:
     import logging
 
-    from overlapse.traces.analysis import TraceAnalysis, fewer
+    from overlapse.traces.analysis import TraceAnalysis, fewer, workload_lines
     from overlapse.traces.findings import printed
-    from overlapse.traces.folder import REPORT, WORKLOAD, Folder
+    from overlapse.traces.folder import REPORT, Folder
     from overlapse.traces.read import PROGRESS
 
     if arguments.out is not None:
@@ -79,11 +78,7 @@ def _analyse(arguments: argparse.Namespace) -> int:
     where = f"Report: {saved / REPORT}" if arguments.report else f"Tables: {saved}"
     lines.append(where)
     if arguments.report or arguments.step is not None:
-        try:
-            analysis.workload(step=arguments.step)
-            lines.append(f"Workload: {saved / WORKLOAD}")
-        except OverlapseError as error:
-            lines.append(f"Note: {error}.")
+        lines += workload_lines(analysis, saved, arguments.step)
     show(inert("\n".join(lines)))
     return 0
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from overlapse.core.collectives import format_size
 from overlapse.traces.job import listing
-from overlapse.traces.overlap import BESIDE_SHARE, FEWEST_RUNS
+from overlapse.traces.overlap import BESIDE_SHARE
 from overlapse.traces.steps import PARTS
 
 # A rank is named only if it causes this many times its even share of the waiting, or most of it.
@@ -166,8 +166,6 @@ def overlap(ranks: pd.DataFrame) -> str:
 
 
 def slowdown(table: pd.DataFrame) -> str:
-    if table.empty:
-        return f"No kernel ran {FEWEST_RUNS} times alone and as often beside a collective."
     alone_us, worst = (table["alone_us"] * table["count_beside"]).sum(), table.iloc[0]
     sentence = (
         f"Beside a collective, kernels take {1 + table['extra_us'].sum() / alone_us:.2f}x their "

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from overlapse.core.collectives import format_size
 from overlapse.core.errors import OverlapseError
 from overlapse.core.files import read_lines
 from overlapse.core.runs import Run
@@ -87,10 +88,10 @@ class Outcome:
             lines["At launch"] = f"{probes[-1]['text']} It comes on top of any speed-up above."
         lines["Changes"] = "\n".join(changes(policy))
         if policy.knobs and (taken := adopted.get("memory_bytes")) is not None:
-            more = f"Up to {taken / 2**30:.2g} GiB more a rank."
+            more = f"Up to {format_size(taken)} more a rank."
             lines["Memory"] = more if taken else "No more than without the policy."
             if brief := adopted.get("switch_bytes"):
-                lines["Memory"] += f" Setting it takes {brief / 2**30:.2g} GiB for one step."
+                lines["Memory"] += f" Setting it takes {format_size(brief)} for one step."
         if lines["Changes"]:
             file = shlex.quote(str(self._run.policy_file))
             lines["To use it"] = f"overlapse apply {file} -- COMMAND"

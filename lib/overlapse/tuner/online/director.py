@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol, TypeVar
 
+from overlapse.core.collectives import format_size
 from overlapse.plugin.settings import Policy
 from overlapse.tuner.describe import in_a_line
 from overlapse.tuner.online.ledger import Done, Ledger
@@ -138,8 +139,8 @@ class Director:
         self.journal.decision(self._step, "revert", text, self.incumbent)
 
     def _describe(self, policy: Policy) -> str:
-        taken = self._job.memory_bytes(policy) / 2**30
-        memory = f" That takes up to {taken:.2g} GiB a rank." if taken else ""
+        taken = self._job.memory_bytes(policy)
+        memory = f" That takes up to {format_size(taken)} a rank." if taken else ""
         return f"In force: {in_a_line(policy)}.{memory}"
 
     def _settled(self, most_steps: int = 0) -> Plan:
