@@ -66,7 +66,7 @@ def workspace(tmp_path, monkeypatch):
     Path("old.txt").write_text(re.sub(r"(?m)^.*all_gather.*\n", "", rows))
     for folder in ("runs/full", "runs/idle"):
         shutil.copytree(STORED / "study", folder)
-    for folder in ("profiles", "runs/before", "runs/after"):
+    for folder in ("profiles", "runs/before", "runs/after", "before", "after"):
         shutil.copytree(DATA / "trace", folder)
     shutil.copy(DATA / "trace/rank0.json.gz", "logs/rank0.log.gz")
     rows = [f"{2**n},{nodes},4,{40 + nodes * 2**n / 1e5}" for nodes in (2, 4) for n in range(8, 30)]

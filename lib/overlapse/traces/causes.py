@@ -31,6 +31,7 @@ COLUMNS = {
     "remedy": "What to do about it.",
 }
 WORTH_TUNING = 0.05  # Of the step.
+_INFLATED = 1.25  # Where the profiler slows a step by more, its savings may exceed a usual step.
 _NEAR = 8  # Steps after a recording, which are near enough in time to show what the profiler cost.
 _SLOWER = CAUSES["slower kernels"].least  # It must show as measured, not only by an estimate.
 _OTHER_KERNELS = 0.25  # Of a rank's extra compute, in kernels that others lack: it has more work.
@@ -80,6 +81,8 @@ class Causes:
         after_us = [us for line in steps.timelines for us in unprofiled_times(line.trace)[:_NEAR]]
         self.unprofiled_us = fmean(after_us) if after_us else None
         self._usual_us = median_high(after_us or [np.inf])  # A pause must not pass for overhead.
+        is_inflated = self.step_us > _INFLATED * self._usual_us
+        self._a_step = "of a profiled step" if is_inflated else "a step"
         # The first step begins with an empty queue, and holds the profiler's own start.
         later = np.array([n > 0 or len(own.line.numbers) < 3 for own, n in self._rows])
         self._later = self._over_ranks(later.astype(float), np.minimum) > 0
@@ -218,7 +221,7 @@ class Causes:
             where = f" on rank{'s' * (not ranks.isdecimal())} {ranks}" if ranks else ""
             answers[f"Cause {number}"] = (
                 f"{CAUSES[row['cause']].title.format_map(self._words)}{where}. "
-                f"Removing it saves up to {duration(row['saving_us'])} a step "
+                f"Removing it saves up to {duration(row['saving_us'])} {self._a_step} "
                 f"({row['saving_pct']:.0f}%). {row['evidence']} {row['remedy']}"
             )
         return answers or {
@@ -239,7 +242,8 @@ class Causes:
         calls_us = np.sum([self.lost[cause] for cause in (*_PATTERNS, *_TRANSFERS)], axis=0)
         most_us = self._saving_us(np.maximum(transfer_us, calls_us) + self._beside_us)
         share = most_us / self.step_us
-        most = f"free communication would save at most {duration(most_us)} a step ({share:.0%})"
+        saving = f"{duration(most_us)} {self._a_step} ({share:.0%})"
+        most = f"free communication would save at most {saving}"
         if share < WORTH_TUNING:
             return f"`overlapse tune` is not worth running: {most}."
         if self._missing_ranks:
