@@ -27,7 +27,7 @@ LABEL = (
     "**The outputs on this page are recorded.** They were drawn from data that comes with "
     "overlapse, on the hardware that each result names. Run All replaces them."
 )
-ON_CPU = " These times are from a small, shared machine without a GPU, and only show the method."
+ON_CPU = " These times are from two CPU cores, and only show the method."
 _PATH = re.compile(r"(?<![\w./<)])/[\w.-]+/[\w./-]+")
 _COLOURS = 96
 
