@@ -30,7 +30,7 @@ for path in pathlib.Path(sys.argv[1]).iterdir():
 def write(folder: Path, ranks: int, entries: int, as_json: bool) -> int:
     """Each rank's last few calls are modelled, after a past that fills its ring."""
     job, culprit = made_dumps.mesh(8, ranks // 8, steps=2, ahead=5), ranks // 3
-    frames = [{"name": f"f{n}", "filename": f"/work/m{n}.py", "line": n} for n in range(30)]
+    frames = [{"name": f"f{n}", "filename": f"/job/m{n}.py", "line": n} for n in range(30)]
     for rank, dump in enumerate(job.with_program(culprit, job.programs[culprit][:9]).dumps()):
         own = dump["entries"]
         ring = [own[n % 7] for n in range(entries - len(own))] + own

@@ -128,6 +128,12 @@ def test_a_job_with_a_policy_of_version_2(tmp_path):
         assert words in report
 
 
+def test_a_notebooks_training_job():
+    job = overlapse.TrainingJob(from_run=STORED.with_name("2") / "training-job")
+    assert repr(job).startswith("A model with wrap='fsdp2' on CPU, gloo, 2 ranks")
+    assert job.tune().policy.knobs == (("fsdp_hold_units", 3),)
+
+
 def test_the_tuner_notebook_never_replaces_a_jobs_policy(tmp_path):
     out = shutil.copytree(STORED / "tuned", tmp_path / "tuned")
     before = sorted(out.rglob("*"))
