@@ -1,7 +1,9 @@
 """Scripts for `overlapse profile`, each as one rank by itself: profiled_job.py MODE."""
 
 import sys
+import threading
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -26,10 +28,53 @@ def own_profiler():
     print("its own saw", sum(event.name == "gloo:all_reduce" for event in profile.events()))
 
 
+def own_warming_up():
+    """Its warm-up begins between overlapse's two recordings, and ends within the second."""
+    train(1)
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
+    with torch.profiler.profile(schedule=schedule) as profile:
+        for steps in (3, 2):
+            train(steps)
+            profile.step()
+    assert sum(event.name == "gloo:all_reduce" for event in profile.events()) == 2
+
+
+def own_ranges():
+    """As `emit_nvtx` does on a GPU."""
+    with torch.autograd.profiler.emit_itt():
+        train(8)
+
+
+def growth_mib(_=None):
+    before, tensor = psutil.Process().memory_info().rss, torch.ones(4)
+    for _ in range(100_000):
+        tensor.add_(tensor)
+    return (psutil.Process().memory_info().rss - before) / 2**20
+
+
 def forking():
     train(4)
-    list(torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork"))
+    forked = {"num_workers": 1, "multiprocessing_context": "fork"}
+    (grown,) = torch.utils.data.DataLoader(range(1), collate_fn=growth_mib, **forked)
+    assert grown < 16
     train(4)
+
+
+def in_a_thread():
+    thread = threading.Thread(target=train, args=[8])
+    thread.start()
+    thread.join()
+    assert growth_mib() < 16
+
+
+def in_backward():
+    weight = torch.ones(4, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.1)
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    for _ in range(9):
+        dist.all_reduce(torch.ones(4))
+        weight.sum().backward()
+    assert not torch.autograd._profiler_enabled()
 
 
 class Subclass(torch.optim.SGD):
@@ -115,7 +160,11 @@ MODES = {
     "cut": lambda: train(4),
     "marked": lambda: train(9, mark=True),
     "own-profiler": own_profiler,
+    "own-warming-up": own_warming_up,
+    "own-ranges": own_ranges,
     "forking": forking,
+    "in-a-thread": in_a_thread,
+    "in-backward": in_backward,
 }
 
 for mode in sys.argv[1:]:

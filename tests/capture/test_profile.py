@@ -152,6 +152,28 @@ def test_a_recording_is_never_ended_within_an_operator():
     subprocess.run([*JOB, "cut-anywhere"], check=True)
 
 
+@pytest.mark.slow
+def test_a_recording_neither_outlives_its_window_nor_stands_in_the_scripts_way():
+    modes = ["own-ranges", "own-warming-up", "in-backward", "in-a-thread"]
+    result = profile([*JOB, *modes], out="run")
+    assert result.exit_status == 0
+    first = min(Path("run/torch").iterdir(), key=lambda path: path.stat().st_mtime_ns)
+    assert steps_in(first) == [3, 4, 5]
+    assert names_in(first).count("gloo:all_reduce") == 3
+    assert "of its own" in result.problems()[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["collective", "transfer", "annotation", "lasting"])
+def test_an_event_that_is_open_at_a_steps_end_corrupts_no_memory(monkeypatch, mode):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "16384")  # So that a late write crashes.
+    result = profile(torchrun(Path(__file__).with_name("overlapping_job.py"), mode), out="run")
+    assert result.exit_status == 0
+    steps = [steps_in(path) for path in Path("run/torch").iterdir()]
+    assert steps == [[3, 4, 5]] * (1 if mode == "lasting" else 2)
+    assert any("stayed in flight" in text for text in result.problems()) == (mode == "lasting")
+
+
 def test_a_job_runs_and_keeps_its_status_though_nothing_can_be_written(capfd):
     assert main(["profile", "--out=/proc/run", "--", "touch", "ran"]) == 0
     assert Path("ran").exists()

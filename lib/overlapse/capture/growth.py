@@ -52,6 +52,9 @@ class GrowthLimit:
         self._overdue_at = time.monotonic() + max(_LEAST_OVERDUE_SECONDS, _OVERDUE * seconds)
 
     def end(self) -> None:
+        if threading.current_thread() is not threading.main_thread() and not self._ended.is_set():
+            # No other thread can stop the main one's profiler, which would grow without a limit.
+            _on_main_thread(lambda: bool(torch.autograd._enable_record_function(False)))
         self._ended.set()
 
     def _watch(self) -> None:
@@ -101,11 +104,14 @@ def _is_importing() -> bool:
     return frame is not None
 
 
+def in_backward() -> bool:
+    """A backward pass puts the profiler back as it found it, also one that has been stopped."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def _can_stop() -> bool:
-    """A backward pass would put the stopped profiler back as it ends."""
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    in_backward = torch._C._current_graph_task_id() != -1
-    return not (capturing or in_backward or torch.compiler.is_compiling() or _in_an_operator())
+    return not (capturing or in_backward() or torch.compiler.is_compiling() or _in_an_operator())
 
 
 def _in_an_operator() -> bool:

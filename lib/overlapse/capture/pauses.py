@@ -40,8 +40,8 @@ def pauses_named() -> Iterator[None]:
         return called
 
     with (
-        _wrapped(torch.serialization, "_open_zipfile_writer", saving),
-        _wrapped(logging.Logger, "callHandlers", logs),
+        wrapped(torch.serialization, "_open_zipfile_writer", saving),
+        wrapped(logging.Logger, "callHandlers", logs),
     ):
         gc.callbacks.append(collection)
         try:
@@ -51,7 +51,7 @@ def pauses_named() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _wrapped(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+def wrapped(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     if (original := getattr(owner, name, None)) is None:
         yield
         return

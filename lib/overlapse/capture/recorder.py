@@ -15,10 +15,12 @@ from typing import Any
 
 import torch
 from torch.autograd import profiler as autograd_profiler
+from torch.autograd import profiler_legacy
 
-from overlapse.capture.growth import GrowthLimit
+from overlapse.capture.growth import GrowthLimit, in_backward
+from overlapse.capture.open_events import GlooCalls, end_annotations
 from overlapse.capture.options import Options
-from overlapse.capture.pauses import pauses_named
+from overlapse.capture.pauses import pauses_named, wrapped
 from overlapse.capture.unprofiled import Unprofiled
 from overlapse.core.errors import tell
 from overlapse.ranks import marks
@@ -41,6 +43,16 @@ _SWAPPED = (
     "PyTorch's profiler, so the recording was ended. Use --skip to record later steps, and call "
     "overlapse.mark_step() in a script that has no optimizer."
 )
+_IN_FLIGHT = (
+    "A gloo call from before the script's first step stayed in flight, and PyTorch cannot end a "
+    "recording around one. So no steps were recorded. With --skip 1, recording begins after it."
+)
+_PROFILER_STARTS = (
+    (autograd_profiler.profile, "_prepare_trace"),
+    (autograd_profiler, "_run_on_profiler_start"),  # Also under emit_nvtx and emit_itt.
+    (profiler_legacy.profile, "_start_trace"),
+)
+_BRIEF_SECONDS, _LAST_SECONDS = 0.05, 5  # To wait for gloo, if there is a later chance or none.
 _WORK = re.compile(  # A collective, or a sign of a model's pass.
     r"nccl|gloo:|c10d|autograd::engine|Compiled|GraphLaunch"
     r"|aten::_?(linear|matmul|\w*mm$|einsum|conv\w*\dd|embedding|\w*attention)"
@@ -61,26 +73,15 @@ class Recorder:
         self._beginning: Path | None = None  # A trace that was cut before any step had ended.
         self._was_cut = self._swapped = False
         self._after: Unprofiled | None = None
+        self._earlier: GlooCalls | None = None  # Than the recording.
+        self._held: tuple[GlooCalls, Callable[[], object]] | None = None  # See `_after_gloo`.
+        self._follows_backward = self._step_is_due = self._has_lost_steps = False
         self._hook = StepHook(lambda _: self._stepped())
         self._tuner, marks.watcher = marks.watcher, self  # type: ignore[assignment]
-        self._prepare_trace = prepare = autograd_profiler.profile._prepare_trace
-
-        @functools.wraps(prepare)
-        def prepare_trace(profile: Any) -> None:
-            if self._profile and profile is not self._profile.profiler:
-                self._guarded(self._stand_aside)
-            prepare(profile)
-
-        autograd_profiler.profile._prepare_trace = prepare_trace  # type: ignore[method-assign,assignment]
-        self._swap_tensors = swap = torch.utils.swap_tensors
-
-        @functools.wraps(swap)
-        def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> None:
-            if self._profile:
-                self._guarded(self._let_go_of_tensors)
-            swap(t1, t2)  # type: ignore[no-untyped-call]
-
-        torch.utils.swap_tensors = swap_tensors
+        self._replaced = contextlib.ExitStack()
+        for owner, name in _PROFILER_STARTS:
+            self._before(owner, name, self._stand_aside)
+        self._before(torch.utils, "swap_tensors", self._let_go_of_tensors)
         os.register_at_fork(after_in_child=self._forget)
         # With one step to skip, this recording would end and the next begin inside the same
         # optimizer's annotation, which PyTorch cannot close in a later recording than it opened in.
@@ -97,16 +98,50 @@ class Recorder:
         self._guarded(self._end_early)
         self._time_after(Unprofiled.save)
         self._hook.remove()
-        autograd_profiler.profile._prepare_trace = self._prepare_trace  # type: ignore[method-assign]
-        torch.utils.swap_tensors = self._swap_tensors
+        self._replaced.close()
         if marks.watcher is self:  # type: ignore[comparison-overlap]
             marks.watcher = self._tuner
         elif self._tuner:
             self._tuner.close()
 
+    def _before(self, owner: object, name: str, action: Callable[[], None]) -> None:
+        """Act first, whenever the script calls that function of torch's."""
+
+        def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(function)
+            def call(*arguments: Any, **keywords: Any) -> Any:
+                if not self._busy:
+                    self._guarded(action)
+                return function(*arguments, **keywords)
+
+            return call
+
+        self._replaced.enter_context(wrapped(owner, name, wrap))
+
     def _stepped(self) -> None:
-        self._time_after(Unprofiled.end_step)
-        self._guarded(self._end_step)
+        self._step_is_due = in_backward()
+        if self._step_is_due:
+            self._guarded(self._follow_backward)
+        else:
+            self._time_after(Unprofiled.end_step)
+            self._guarded(self._end_step)
+
+    def _follow_backward(self) -> None:
+        """For an optimizer that steps in a gradient's hook: its step ends with the pass."""
+        if self._follows_backward:
+            return
+        self._follows_backward, stepped = True, torch.compiler.disable(self._stepped)
+
+        def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
+            def run_backward(*arguments: Any, **keywords: Any) -> Any:
+                gradients = run(*arguments, **keywords)
+                if self._step_is_due:
+                    stepped()
+                return gradients
+
+            return run_backward
+
+        self._replaced.enter_context(wrapped(torch.autograd, "_engine_run_backward", wrap))
 
     def _time_after(self, action: Callable[[Unprofiled], None]) -> None:
         """The analysis can do without these times, so a fault only ends the timing."""
@@ -121,16 +156,18 @@ class Recorder:
     def _end_step(self) -> None:
         if _is_capturing():
             return
+        if not self._catch_up() or self._done:
+            self._has_lost_steps = True
+            return
         self._step += 1
         self._step_seconds = time.monotonic() - self._ended_at
         skip, steps = self._window.skip, self._window.steps
         self._annotation.close()
         if self._step == 1 and skip > 1:
-            self._stop()
+            self._after_gloo(self._stop)
         if steps and self._step == skip + steps:
-            if saved := self._save():
-                self._after = Unprofiled(saved)
-        elif self._step == skip - 1:
+            self._after_gloo(self._end_window)
+        elif self._step == skip - 1 and not self._held:
             self._prepare()  # Tracing is slow at first, so it warms up for a step.
         elif self._step == skip:
             self._start()
@@ -139,6 +176,28 @@ class Recorder:
         self._ended_at = time.monotonic()
         if self._limit:
             self._limit.expect_step(self._step_seconds)
+
+    def _end_window(self) -> None:
+        if saved := self._save():
+            self._after = Unprofiled(saved)
+
+    def _after_gloo(self, end: Callable[[], object]) -> None:
+        """End the recording. With calls in flight, add nothing to it, and end it at a later step.
+
+        To wait here could be to wait for ever, on a peer that needs this rank to go on.
+        """
+        if self._recording and not (calls := GlooCalls(self._earlier)).end_within(_BRIEF_SECONDS):
+            self._stop_following()
+            torch.autograd._enable_record_function(False)
+            self._held = calls, end
+        else:
+            end()
+
+    def _catch_up(self) -> bool:
+        """Whether no recording is left waiting for gloo."""
+        if self._held and self._held[0].end_within(_BRIEF_SECONDS):
+            self._held[1]()
+        return not self._held
 
     def _prepare(self) -> None:
         if autograd_profiler._is_profiler_enabled:
@@ -155,6 +214,7 @@ class Recorder:
         if self._profile:
             if self._step and torch.cuda.is_initialized():
                 torch.cuda.synchronize()  # Earlier kernels would be recorded without their sizes.
+            self._earlier = GlooCalls()
             self._profile.start_trace()
             self._recording = True
             if workers := _gloo_workers():
@@ -169,13 +229,22 @@ class Recorder:
         self._annotation.enter_context(torch.profiler.record_function(name))
         self._annotation.enter_context(pauses_named())
 
-    def _stop(self) -> Any:
-        profile, self._profile = self._profile, None
+    def _stop_following(self) -> None:
         self._annotation.close()
         if self._limit:
             self._limit.end()
+
+    def _stop(self) -> Any:
+        profile, self._profile = self._profile, None
+        held, self._held = self._held, None
+        self._stop_following()
+        if held:
+            torch.autograd._enable_record_function(True)
         if profile:
-            if not self._recording:
+            if self._recording:
+                (held[0] if held else GlooCalls(self._earlier)).end_within(_LAST_SECONDS)
+                end_annotations()
+            else:
                 profile.start_trace()  # The only way out of the warm-up.
             profile.stop_trace()
         self._recording = False
@@ -198,7 +267,7 @@ class Recorder:
 
     def _outgrown(self) -> None:
         if not self._busy:
-            self._guarded(self._cut)
+            self._guarded(lambda: self._after_gloo(self._cut))
 
     def _cut(self) -> None:
         """Anywhere in the script, where to wait for the GPU could be to wait for ever on a peer."""
@@ -214,7 +283,14 @@ class Recorder:
 
     def _end_early(self) -> None:
         skip, steps = self._window.skip, self._window.steps
-        if self._recording and not 0 < self._step == skip:
+        if self._held:
+            self._held[1]()
+        if self._done:
+            return
+        if self._has_lost_steps and self._step <= skip:
+            self._stop()
+            self._tell(_IN_FLIGHT)
+        elif self._recording and not 0 < self._step == skip:
             if self._save() and self._step and steps:
                 self._tell(f"The script ended after {self._step - skip} of {steps} recorded steps.")
         elif self._swapped and not self._step:
@@ -231,6 +307,8 @@ class Recorder:
 
     def _let_go_of_tensors(self) -> None:
         """A recording holds weak references to the tensors that it saw, which forbid a swap."""
+        if not self._profile:
+            return
         self._profile.profiler.use_device = None  # As in `_cut`.
         self._swapped = True
         if self._step or not self._window.skip:
@@ -245,7 +323,10 @@ class Recorder:
         self._save() if self._step > self._window.skip and self._profile else self._stop()
 
     def _forget(self) -> None:
+        """A forked process, such as a data loader's worker, would record until its end."""
         self._done, self._after = True, None
+        if self._recording:
+            torch.autograd._enable_record_function(False)
 
     def _tell(self, text: str) -> None:
         self._options.tell("problem", text)

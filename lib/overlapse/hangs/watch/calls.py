@@ -81,6 +81,19 @@ def started() -> int:
     return count
 
 
+def gloo_collectives() -> set[int]:
+    """The recorder's numbers for those that have not ended."""
+    dump = getattr(_native, "_dump_fr_trace", None)
+    ring = pickle.loads(dump(True, False, False)) if dump else {}  # This process made it.
+    return {entry["record_id"] for entry in ring.get("entries", []) if not entry["retired"]}
+
+
+def gloo_transfers() -> weakref.WeakSet[Any]:
+    """The sends and receives that the script holds, and has not waited for."""
+    works = (reference() for reference in _transfers.keyrefs())
+    return weakref.WeakSet(work for work in works if work and not work.is_completed())
+
+
 def nccl_status() -> bytes:
     """Changes as the GPU works off its queue, and with sends, which `started` leaves out."""
     dump = getattr(_native, "_dump_nccl_trace_json", None)
