@@ -71,6 +71,7 @@ def locked(lock):
         ((), {}, "give a model and a step function, or a script"),
         ((object, lambda model: None), {}, "step must take three arguments"),
         ((object, locked(threading.Lock())), {}, "cannot be sent to the ranks.*lock"),
+        ((object, step, object()), {}, "optimizer must be a function that makes one"),
         ((object, step), {"warp": "ddp"}, "Did you mean 'wrap'"),
         ((), {"script": "train.py --lr 1"}, "there is no train.py. Looked in"),
         ((), {"script": "sh 'a"}, "parameter script: cannot split"),

@@ -312,6 +312,11 @@ def _pickled(model: object, step: object, optimizer: object) -> bytes:
     """With the source of the notebook's cells, so that a rank's traceback shows their lines."""
     if not (callable(model) and callable(step)):
         raise OverlapseError("give a model and a step function, or a script")
+    if not (optimizer is None or callable(optimizer)):
+        raise OverlapseError(
+            "optimizer must be a function that makes one, since each rank has its own weights. "
+            "For example: lambda parameters: torch.optim.SGD(parameters, lr=0.01)"
+        )
     try:
         inspect.signature(step).bind("model", "optimizer", "device")
     except TypeError:
