@@ -26,7 +26,8 @@ def test_the_notebook_compares_every_method_on_fresh_blocks(tmp_path):
     assert speedups["speedup"]["online"] == pytest.approx(ratios.prod() ** (1 / 4))
     learning = pd.read_csv(out / "evaluation/learning.csv")
     assert (learning["settled_step"] <= 80 + 4).all()
-    assert (out / "report.html").read_text().count("<img") == 3
+    report = (out / "report.html").read_text()
+    assert report.count("<img") == 3 and "1 workload." in report and "1 workloads" not in report
 
 
 @pytest.mark.parametrize(("name", "reason"), [("ddp-2048", "needs NCCL"), ("gpt", "some of")])

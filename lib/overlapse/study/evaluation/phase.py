@@ -170,10 +170,10 @@ class Evaluation(Phase[EvaluationParameters]):
 
     def _lead(self) -> str:
         return (
-            f"Over {len(self._workloads)} test workloads, tuning while they ran made a step "
+            f"Over {_workload_count(len(self._workloads))}, tuning during the run made a step "
             f"{self._suite_ratio('default', 'online').value:.3f}x as fast on average, on "
-            f"{self.hardware}. They are proxies and small models, so your own job will gain more "
-            "or less."
+            f"{self.hardware}. The suite has only proxies and small models, so your own job will "
+            "gain more or less."
         )
 
     def _findings(self) -> list[str]:
@@ -185,10 +185,10 @@ class Evaluation(Phase[EvaluationParameters]):
         hindsight = self.table("speedups").groupby("workload")["speedup"].max()
         findings = [
             f"The online tuner's policies are {self._suite_ratio('default', 'online')} as fast as "
-            f"the default, in the geometric mean over {len(online)} workloads. Their steps take "
-            f"{gap.value:.3f}x as long as under the best known policy, the oracle's. Searching "
-            f"makes the first {self._p.budget} steps {ours['lost_pct'].mean():.1f}% longer than "
-            "the oracle's.",
+            f"the default, in the geometric mean over {_workload_count(len(online))}. Their steps "
+            f"take {gap.value:.3f}x as long as under the best known policy, the oracle's. "
+            f"Searching makes the first {self._p.budget} steps {ours['lost_pct'].mean():.1f}% "
+            "longer than the oracle's.",
             f"The other methods' speed-ups: {', '.join(others)}.",
             f"The online tuner wins beyond noise on {(online['speedup_low'] > 1).sum()} of the "
             f"workloads. Its best is {online['speedup'].idxmax()} at "
@@ -205,7 +205,7 @@ class Evaluation(Phase[EvaluationParameters]):
         ]
         if len(paid := ours["payback_step"].dropna()):
             findings.append(
-                f"It pays for itself on {len(paid)} workloads: in the median by step "
+                f"It pays for itself on {_workload_count(len(paid))}: in the median by step "
                 f"{paid.median():.0f}, and at the latest by step {paid.max():.0f}."
             )
         if "channel cap" in (mixed := self._finals.get("mixed", pd.DataFrame())):
@@ -214,6 +214,10 @@ class Evaluation(Phase[EvaluationParameters]):
                 f"On the mixed workload its policy is {lead} as fast as the best channel cap."
             )
         return findings
+
+
+def _workload_count(count: int) -> str:
+    return f"{count} workload{'s' * (count != 1)}"
 
 
 def step_times(blocks: Sequence[Block], cost_ms: Mapping[str, float], horizon: int) -> pd.Series:
