@@ -224,3 +224,21 @@ def test_a_healthy_nccl_job_is_not_accused_and_its_dumps_are_read(monkeypatch):
     saved = Path(re.findall(r"overlapse hang (\S+)", done.stderr)[-1])
     assert "nccl:all_reduce" in (saved / "rank_1.json").read_text()
     assert "No hang shows" in overlapse("hang", saved).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(4)", 4)])
+def test_an_exit_is_the_jobs_only_if_uncaught_and_leaves_its_files_whole(capfd, ending, status):
+    script = f"""
+import sys, torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+log = open("log", "w")
+log.write("unflushed")
+try:
+    sys.exit(3)
+except SystemExit:
+    {ending}
+"""
+    ended = watch([sys.executable, "-c", script])
+    assert (ended.exit_status, Path("log").read_text()) == (status, "unflushed")
+    assert re.findall(r"exited with status (\d)", capfd.readouterr().err) == ["4"] * bool(status)

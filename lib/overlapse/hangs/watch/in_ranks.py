@@ -10,6 +10,7 @@ import ctypes
 import functools
 import json
 import multiprocessing.util
+import opcode
 import os
 import re
 import select
@@ -20,7 +21,7 @@ import threading
 import time
 import traceback
 from dataclasses import asdict
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch.distributed as dist
@@ -97,7 +98,7 @@ class _Reporter:
         self._steps = self._moves = self._started = 0
         self._status, self._moved_at = b"", time.monotonic()
         self._clock = time.pthread_getcpuclockid(self._script)
-        self._leaving: tuple[int, BaseException | None] = 0, None
+        self._leaving: tuple[int, BaseException | None, FrameType | None] = 0, None, None
         self._hand_over_memory()
         sys.excepthook = self._excepthook(sys.excepthook)
         self._step_hook = StepHook(self._count_step)
@@ -227,9 +228,9 @@ class _Reporter:
 
         @functools.wraps(before)
         def exit(status: Any = None, /) -> Any:
-            if threading.get_ident() == self._script:
+            if threading.get_ident() == self._script and not self._ended:
                 code = status if isinstance(status, int) else int(status is not None)
-                self._leaving = code, sys.exception() if code else None
+                self._leaving = code, sys.exception() if code else None, _outermost_frame()
             return before(status)
 
         return exit
@@ -256,7 +257,10 @@ class _Reporter:
         if os.getpid() != self._pid:
             return
         with contextlib.suppress(Exception):
-            code, error = self._leaving
+            # Frames that stayed here would keep the script's files from being flushed and closed.
+            (code, error, script), self._leaving = self._leaving, (0, None, None)
+            if script and _has_returned(script):  # It caught its SystemExit, and went on.
+                code, error = 0, None
             error = error or getattr(sys, "last_value", None)  # The script may have its own hook.
             if isinstance(error, Exception) and not self._has_told_error:
                 self._tell_error(error, error.__traceback__)
@@ -273,6 +277,18 @@ class _Reporter:
     def _in_child(self) -> None:
         self._ended = True
         self._socket.close()
+
+
+def _outermost_frame() -> FrameType:
+    """Of the script: multiprocessing's own frames are still running when a child's exit is told."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_back.f_code.co_name != "_bootstrap":
+        frame = frame.f_back
+    return frame
+
+
+def _has_returned(frame: FrameType) -> bool:
+    return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
 def _connect(options: Watch) -> socket.socket:
