@@ -247,3 +247,12 @@ def test_the_report(tmp_path, monkeypatch, capsys):
         "never arrived",
     ]
     assert all(all(hang.columns(name).values()) for name in hang.table_names)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_json_dump_reads_the_same_however_an_editor_saved_it(tmp_path, encoding):
+    dump = json.loads((Path(__file__).parents[1] / "data/watched-nccl/rank_0.json").read_text())
+    dump["overlapse"]["host"] = "nœud"
+    text = json.dumps(dump, ensure_ascii=False, indent=1)
+    (tmp_path / "rank_0.json").write_text(text, encoding, newline="\r\n")
+    assert HangAnalysis(tmp_path).table("ranks")["host"][0] == "nœud"

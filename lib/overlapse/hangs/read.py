@@ -13,7 +13,7 @@ from typing import Any
 
 from overlapse.core import console, sources
 from overlapse.core.errors import NoResultError, OverlapseError, first_few
-from overlapse.core.files import too_large
+from overlapse.core.files import decoded, too_large
 from overlapse.core.large_files import text_blocks
 from overlapse.core.sources import Paths, Unreadable
 from overlapse.hangs import flight_recorder, job_output, status_report, verdict
@@ -232,7 +232,7 @@ def _plain_blocks(path: Path) -> Iterator[str]:
 
 def _from_json(data: bytes) -> Any:
     try:
-        return json.loads(data)
+        return json.loads(decoded(data))
     except (ValueError, RecursionError) as error:
         raise Unreadable(f"is cut short or damaged, and no whole JSON: {error}") from None
 
