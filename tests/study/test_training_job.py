@@ -104,6 +104,18 @@ def test_a_script_that_fails_or_never_trains_says_why():
         job.profile()
 
 
+@pytest.mark.slow
+def test_a_script_that_is_too_short_to_profile_is_told_how_long_it_must_be():
+    Path("short.py").write_text(
+        "import torch\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()\n"
+        "torch.distributed.destroy_process_group()\n"
+    )
+    with pytest.raises(LaunchError, match=r"too early to be profiled\. Give it over 22 steps"):
+        TrainingJob(script="short.py", backend="gloo").profile()
+
+
 def test_a_stop_ends_the_job_and_says_what_is_kept():
     def stop_once_it_runs():
         wait_until(lambda: Path("pid").exists() and Path("pid").read_text())

@@ -242,7 +242,13 @@ class TrainingJob:
         except OverlapseError as error:
             if self._p.from_run or name in self._record.finished:
                 raise
-            raise LaunchError(f"{error}\n{tail(self.out / f'{name}.log', 8)}") from None
+            said, needed = tail(self.out / f"{name}.log", 8), _SKIPPED + self._p.profile_steps
+            if "Lower --skip" in said:  # That advice is for the command.
+                raise LaunchError(
+                    f"the script ended too early to be profiled. Give it over {needed} steps, "
+                    f"since the first {_SKIPPED} are skipped."
+                ) from None
+            raise LaunchError(f"{error}\n{said}") from None
         if name not in self._record.finished:
             self._record.finished.append(name)
             write_json(self.out / RECORD, msgspec.to_builtins(self._record))
