@@ -1,11 +1,14 @@
 """A workload file in place of the layers of the iteration proxy or the tuner."""
 
+import os
+
 import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 
 from overlapse.core.collectives import format_size
 from overlapse.core.errors import OverlapseError
+from overlapse.core.runs import located, where_looked
 from overlapse.results import style
 from overlapse.results.base import Figures, Tables
 from overlapse.study.parameters import StepParameters
@@ -41,7 +44,9 @@ def stand_in(p: StepParameters, workload: Workload | None, times: pd.DataFrame) 
 
 
 def read_step(path: str, ranks: int | None) -> Workload:
-    workload = read_workload(path)
+    if not os.path.exists(file := located(path)):
+        raise OverlapseError(f"cannot read {path}: there is no such file.{where_looked(path)}")
+    workload = read_workload(file)
     if ranks not in (None, workload.ranks):
         raise OverlapseError(
             f"{path} is a step of {workload.ranks} ranks, and its sizes and groups do not fit "

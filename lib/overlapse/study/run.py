@@ -18,9 +18,9 @@ from overlapse.launch.slurm.jobs import follow, job_ranks, submit
 from overlapse.launch.slurm.script import Batch, Resources
 from overlapse.study.notebooks import NOTEBOOKS, STUDY, Notebook, find_notebook
 from overlapse.study.phase import differences, refuse_to_mix, spare_tuned_job
+from overlapse.study.replay import read_step
 from overlapse.tuner.online.journal import PART
 from overlapse.tuner.tune import redraw_job
-from overlapse.workloads.workload_file import read_workload
 
 PRESETS = ("quick", "full")
 Plan = dict[Notebook, dict[str, Any]]
@@ -101,7 +101,7 @@ def asked_ranks(notebook: Notebook, values: Mapping[str, Any]) -> int | None:
     if values.get("paths") or "ranks" not in notebook.parameter_type.names():
         raise OverlapseError(f"{notebook.name} would only read files, so leave out --on")
     if values.get("workload"):
-        return read_workload(values["workload"]).ranks
+        return read_step(values["workload"], None).ranks
     return values.get("ranks")
 
 
