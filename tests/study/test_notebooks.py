@@ -30,9 +30,9 @@ def code_cells(name):
     return [cell for cell in cells if cell["cell_type"] == "code"]
 
 
-def run_cells(name, **parameters):
+def run_cells(name, edit=("", ""), **parameters):
     """All but the saving, without a kernel. The parameters are set as papermill sets them."""
-    first, *rest = ("".join(c["source"]) for c in code_cells(name) if runs(c))
+    first, *rest = ("".join(c["source"]).replace(*edit) for c in code_cells(name) if runs(c))
     injected = "".join(f"\n{key} = {value!r}" for key, value in parameters.items())
     namespace = {"In": []}
     matplotlib.use("agg")
@@ -40,7 +40,7 @@ def run_cells(name, **parameters):
         for source in (first, f"# Parameters{injected}", *rest):
             namespace["In"].append(source)
             exec(source, namespace)
-    plt.close("all")
+            plt.close("all")  # As Jupyter does after each cell.
     return namespace
 
 
@@ -68,6 +68,32 @@ def test_the_cells_take_benchmark_files_that_have_no_default_and_time_no_work():
     assert run_cells("baseline", paths=["ring=idle.csv"])["setting"] == "ring"
     time_us = run_cells("contention", paths=["idle.csv", "high.csv"])["time_us"]
     assert list(time_us["high"] / time_us["idle"]) == [3, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("baseline", 'pivot_table("time_us"', 'pivot_table("busbw_gb_s"'),
+        ("collectives-tour", 'x="time_us"', 'x="busbw_gb_s"'),
+        ("iteration-proxy", 'hue="protocol"', 'hue="algorithm"'),
+        ("regressors", "**asked", '**{**asked, "gpus_per_node": 8}'),
+        ("trace-analysis", 'groupby("rank")', 'groupby("step")'),
+    ],
+)
+def test_an_edit_that_a_notebook_suggests_works(name, old, new):
+    assert any(old in "".join(cell["source"]) for cell in code_cells(name))
+    run_cells(name, (old, new), **({} if name == "trace-analysis" else {"from_run": "example"}))
+
+
+def test_the_largest_differences_keep_the_columns_that_tell_their_rows_apart():
+    shown = run_cells("compare-runs", ("largest.loc", "shown = largest.loc"))["shown"]
+    assert not shown.loc[:, :"size_bytes"].duplicated().any()
+
+
+def test_the_proxys_cell_and_its_findings_give_one_cost_of_communication():
+    cells = run_cells("iteration-proxy", from_run="example")
+    assert f"({cells['cost']:.0%})" in " ".join(cells["proxy"].findings())
 
 
 @pytest.mark.parametrize(("name", "typed"), [("trace-analysis", "path"), ("compare-runs", "run")])
@@ -123,6 +149,10 @@ def test_a_run_made_in_a_phases_notebook_is_found_from_the_other_folders(tmp_pat
     for reader in (overlapse.read_benchmarks, TraceAnalysis, overlapse.TunedJob):
         with pytest.raises(OverlapseError, match=places):
             reader("runs/b")
+    shutil.copy(STORED / "workload.json", "../runs/trace")
+    assert Tuning(workload="runs/trace/workload.json", backend="gloo").parameters["workload"]
+    with pytest.raises(OverlapseError, match=places):
+        Tuning(workload="runs/b")
     Path("../runs/a").mkdir()
     with pytest.raises(
         OverlapseError, match=r"could be \.\./runs/a or \.\./phase1-baseline/runs/a"

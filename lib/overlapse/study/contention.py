@@ -214,7 +214,7 @@ def _reply(main: pd.DataFrame) -> str:
     if largest["work_slowdown"].notna().all():
         text += f", and the work beside it takes {_span(largest['work_slowdown'])} as long as alone"
     if worst.size_bytes < largest["size_bytes"].iloc[0]:
-        text += f". Smaller messages suffer more: {worst.slowdown:.1f}x at "
+        text += f". The collective's largest slowdown is {worst.slowdown:.1f}x, at "
         text += format_size(worst.size_bytes)
     return f"{text}."
 
