@@ -39,6 +39,17 @@ def own_warming_up():
     assert sum(event.name == "gloo:all_reduce" for event in profile.events()) == 2
 
 
+def own_before_the_group():
+    dist.destroy_process_group()
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
+    with torch.profiler.profile(schedule=schedule) as profile:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        for steps in (4, 2):
+            train(steps)
+            profile.step()
+    assert sum(event.name == "gloo:all_reduce" for event in profile.events()) == 2
+
+
 def own_ranges():
     """As `emit_nvtx` does on a GPU."""
     with torch.autograd.profiler.emit_itt():
@@ -161,6 +172,7 @@ MODES = {
     "marked": lambda: train(9, mark=True),
     "own-profiler": own_profiler,
     "own-warming-up": own_warming_up,
+    "own-before-the-group": own_before_the_group,
     "own-ranges": own_ranges,
     "forking": forking,
     "in-a-thread": in_a_thread,

@@ -154,7 +154,7 @@ def test_a_recording_is_never_ended_within_an_operator():
 
 @pytest.mark.slow
 def test_a_recording_neither_outlives_its_window_nor_stands_in_the_scripts_way():
-    modes = ["own-ranges", "own-warming-up", "in-backward", "in-a-thread"]
+    modes = ["own-ranges", "own-warming-up", "own-before-the-group", "in-backward", "in-a-thread"]
     result = profile([*JOB, *modes], out="run")
     assert result.exit_status == 0
     first = min(Path("run/torch").iterdir(), key=lambda path: path.stat().st_mtime_ns)

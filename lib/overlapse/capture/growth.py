@@ -53,8 +53,7 @@ class GrowthLimit:
 
     def end(self) -> None:
         if threading.current_thread() is not threading.main_thread() and not self._ended.is_set():
-            # No other thread can stop the main one's profiler, which would grow without a limit.
-            _on_main_thread(lambda: bool(torch.autograd._enable_record_function(False)))
+            _on_main_thread(_record_no_more)
         self._ended.set()
 
     def _watch(self) -> None:
@@ -79,6 +78,12 @@ class GrowthLimit:
         if not self._ended.is_set() and _can_stop():
             self._cut()
         return False
+
+
+def _record_no_more() -> bool:
+    """No other thread can stop the main one's profiler, which would grow without a limit."""
+    torch._C._autograd._enable_record_function(False)
+    return False
 
 
 def _resident_bytes() -> int:

@@ -83,6 +83,8 @@ class Recorder:
             self._before(owner, name, self._stand_aside)
         self._before(torch.utils, "swap_tensors", self._let_go_of_tensors)
         os.register_at_fork(after_in_child=self._forget)
+        if _is_warming_up():
+            self._guarded(self._stand_aside)
         # With one step to skip, this recording would end and the next begin inside the same
         # optimizer's annotation, which PyTorch cannot close in a later recording than it opened in.
         # And only on the main thread can a recording be ended without a step.
@@ -188,7 +190,7 @@ class Recorder:
         """
         if self._recording and not (calls := GlooCalls(self._earlier)).end_within(_BRIEF_SECONDS):
             self._stop_following()
-            torch.autograd._enable_record_function(False)
+            torch._C._autograd._enable_record_function(False)
             self._held = calls, end
         else:
             end()
@@ -239,7 +241,7 @@ class Recorder:
         held, self._held = self._held, None
         self._stop_following()
         if held:
-            torch.autograd._enable_record_function(True)
+            torch._C._autograd._enable_record_function(True)
         if profile:
             if self._recording:
                 (held[0] if held else GlooCalls(self._earlier)).end_within(_LAST_SECONDS)
@@ -326,7 +328,7 @@ class Recorder:
         """A forked process, such as a data loader's worker, would record until its end."""
         self._done, self._after = True, None
         if self._recording:
-            torch.autograd._enable_record_function(False)
+            torch._C._autograd._enable_record_function(False)
 
     def _tell(self, text: str) -> None:
         self._options.tell("problem", text)
@@ -352,6 +354,16 @@ class Recorder:
 def _is_capturing() -> bool:
     """A CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _is_warming_up() -> bool:
+    """A profiler of the script's. It would crash as it starts, had another run in between."""
+    return any(
+        type(found) is autograd_profiler.profile
+        and getattr(found, "entered", False)
+        and found.kineto_results is None
+        for found in gc.get_referrers(autograd_profiler.profile)
+    )
 
 
 def _gloo_workers() -> list[int]:
