@@ -160,6 +160,16 @@ def micro_batches(ranks):
         backward(ranks, 10)
 
 
+def test_a_slow_step_does_not_shrink_the_share_of_communication(tmp_path):
+    analysis = job(tmp_path, pausing("mine", 400, every=4), micro_batches, steps=5)
+    assert "at most 30 ms a step (17%)" in " ".join(analysis.findings())
+
+
+def test_the_figure_names_causes_as_the_text_does(tmp_path):
+    axes = job(tmp_path, looping).figure("causes").axes[0]
+    assert axes.get_yticklabels()[0].get_text() == "A host too slow to keep the GPU busy"
+
+
 def with_no_sync(ranks):
     for rank in ranks * 2:
         rank.note("DistributedDataParallel.forward", 0.001)
@@ -333,3 +343,7 @@ def test_intervals_combine_as_sets_do(first, second):
         cells(a) - cells(b),
     ]
     assert (a - b).total == len(cells(a - b))
+
+
+def test_a_workload_says_that_its_ranks_shared_a_gpu():
+    assert TraceAnalysis().workload().hardware.endswith("4 ranks sharing one GPU")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -150,7 +151,9 @@ class TraceAnalysis(Results):
 
         if step not in self._workloads:
             try:
-                self._workloads[step] = workload_of(self._steps, step)
+                self._workloads[step] = replace(
+                    workload_of(self._steps, step), hardware=self.hardware
+                )
             except OverlapseError as error:  # It takes as long to find as a workload does.
                 self._workloads[step] = error
         if isinstance(found := self._workloads[step], OverlapseError):

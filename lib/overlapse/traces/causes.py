@@ -198,7 +198,7 @@ class Causes:
         everywhere = name in (*_CALLS, "jitter") or len(hit) == len(lost) or hit.isna().any()
         count = round(self._column("counts", name)[own].mean())
         profiler = "The profiler itself widens these gaps."
-        if self.unprofiled_us:
+        if self._overhead_us:
             profiler = f"That leaves out the {duration(self._overhead_us)} which the profiler adds."
         words = self._words | {
             "lost": duration(self._typical(self._over_ranks(lost, np.maximum), judged)),
@@ -241,7 +241,7 @@ class Causes:
         transfer_us = self._joined("transfer_us") - self._column("lost", "other libraries")
         calls_us = np.sum([self.lost[cause] for cause in (*_PATTERNS, *_TRANSFERS)], axis=0)
         most_us = self._saving_us(np.maximum(transfer_us, calls_us) + self._beside_us)
-        share = most_us / self.step_us
+        share = most_us / self._typical(self._each_step_us, "median")
         saving = f"{duration(most_us)} {self._a_step} ({share:.0%})"
         most = f"free communication would save at most {saving}"
         if share < WORTH_TUNING:

@@ -12,6 +12,7 @@ from overlapse.results import style
 from overlapse.traces.findings import alike, by_rank, describe, duration, rank_labels, short_name
 from overlapse.traces.overlap import Union, spans
 from overlapse.traces.readers.kineto_host import PAUSES
+from overlapse.traces.remedies import cause_title
 from overlapse.traces.steps import PARTS, Steps
 
 _MOST_BARS = 12
@@ -76,11 +77,12 @@ def steps(table: pd.DataFrame, hardware: str) -> Figure:
 def causes(table: pd.DataFrame, hardware: str) -> Figure:
     title = "The most that removing each cause saves a step"
     caption = (
-        "Each bar is an upper bound, with its share of the step. Two causes can hold up the same "
-        "moment, so the bars do not add up."
+        "Each bar is an upper bound, with its share of a typical step. Two causes can hold up the "
+        "same moment, so the bars do not add up."
     )
     texts = [f"{share:.0f}%" for share in table["saving_pct"]]
-    labels = table["cause"] + (", rank " + table["ranks"]).where(table["ranks"] != "", "")
+    titles = table["cause"].map(lambda name: cause_title(name, hardware.startswith("CPU")))
+    labels = titles + (", rank " + table["ranks"]).where(table["ranks"] != "", "")
     with style.canvas(title, hardware, _size(len(table)), caption=caption) as (figure, axes):
         _bars(axes, {"": (table["saving_us"] / 1000, style.ACCENT)}, texts)
         _rows(axes, list(labels))
@@ -190,7 +192,8 @@ def slowdown(table: pd.DataFrame, hardware: str) -> Figure:
     top = table.head(_MOST_BARS)
     caption = (
         "A bar is what a kernel's runs beside a collective took beyond its time alone. The number "
-        "is its median time there over its median time alone."
+        "is its median time there over its median time alone. A name has a bar for each size at "
+        "which it runs."
     )
     title = "Kernels beside a collective, by the time that they lose"
     top = top.assign(label=top["kernel"].map(short_name))
@@ -230,8 +233,8 @@ def timeline(
     colours |= {"Host: loading data": "#029e73", "Host: other pause": "#cc78bc"}
     caption = (
         "Each rank has its compute above and its collectives below. A collective first waits for "
-        "its last rank, and then transfers. The thin line on top is the host, where the trace "
-        "names a pause. Where nothing is drawn, the rank is idle."
+        "its last rank, and then transfers. Where the trace names a pause of the host, a thin "
+        "line on top marks it. Where nothing is drawn, the rank is idle."
     )
     size = 9, 1.6 + 0.5 * max(2, len(shown))
     with style.canvas(title, hardware, size, caption=caption) as (figure, axes):

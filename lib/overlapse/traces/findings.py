@@ -161,8 +161,9 @@ def overlap(ranks: pd.DataFrame) -> str:
     if known.empty:
         return "There is no communication to hide."
     hidden = 1 - known["exposed_us"].sum() / known["comm_us"].sum()
-    spread = f" ({known['overlap_pct'].min():.1f}% to {known['overlap_pct'].max():.1f}% by rank)"
-    return f"Compute hides {hidden:.1%} of the time in collectives{spread * (len(known) > 1)}."
+    low, high = (f"{share:.1f}%" for share in known["overlap_pct"].agg(["min", "max"]))
+    spread = f" ({low} to {high} by rank)" * (low != high)
+    return f"Compute hides {hidden:.1%} of the time in collectives{spread}."
 
 
 def slowdown(table: pd.DataFrame) -> str:

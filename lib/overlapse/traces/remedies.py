@@ -188,3 +188,7 @@ ON_CPU = {
     "graphs": "",
     "hardware": "Check that rank's number of threads, and whether another process uses its cores.",
 }
+
+
+def cause_title(name: str, on_cpu: bool) -> str:
+    return CAUSES[name].title.format_map(ON_CPU if on_cpu else ON_GPU)

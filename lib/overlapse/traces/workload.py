@@ -245,7 +245,8 @@ class _Converter:
             notes.append("The traces mark no step, so all of each is taken as one.")
         elif len(usual) > 1:
             shortest, longest = times[usual[0]] / 1e3, times[usual[-1]] / 1e3
-            notes.append(f"{len(usual)} like steps took {shortest:,.2f} to {longest:,.2f} ms.")
+            took = f"{shortest:,.2f} to {longest:,.2f} ms"
+            notes.append(f"The {len(usual)} steps that make the usual calls took {took}.")
         beside = max(lane.beside_us.sum() for lane in lanes) / times[step]
         if lost is not None:
             notes.append(
