@@ -130,7 +130,9 @@ def test_more_work_is_named_also_where_the_machine_hides_its_cost(tmp_path):
     before = on_cpu(tmp_path / "before", 10, 1000)
     hidden = compare(before, on_cpu(tmp_path / "after", 11, 900))
     assert said(hidden).startswith("No change shows, but there are too few steps to rule out")
-    assert "aten::mm 10 to 11. At the same time for each run, that comes to +1 ms" in said(hidden)
+    assert "aten::mm 10 to 11. If each run takes as long as before, the step changes by +1 ms" in (
+        said(hidden)
+    )
 
 
 def test_a_gain_that_hides_a_loss_is_told(healthy, tmp_path):
@@ -236,12 +238,14 @@ def test_benchmarks_and_studies_go_through_the_same_command(capsys):
 def test_the_command_prints_the_answer_first_and_saves(healthy, tmp_path, capsys):
     command = ["compare", str(healthy), str(job(tmp_path / "job", loader=(0, 1000)))]
     assert main([*command, "--out", str(tmp_path / "out")]) == 0
-    assert capsys.readouterr().out.startswith("Slower by ")
+    printed = capsys.readouterr().out
+    assert printed.startswith("Slower by ") and printed.endswith("out/comparison.html\n")
     assert {path.name for path in (tmp_path / "out").glob("comparison-*")} == {
         f"comparison-{name}.{kind}" for name in ("changes", "steps") for kind in ("csv", "png")
     }
     report = (tmp_path / "out/comparison.html").read_text()
     assert "Slower by " in report and 'href="comparison-changes.csv"' in report
+    assert "<dt>Before</dt>" in report and "<dt>Hardware</dt>" in report
     assert main([*command, "--csv"]) == 0
     table = pd.read_csv(io.StringIO(capsys.readouterr().out))
     assert list(table["kind"].unique()) == ["step", "part", "cause", "collective", "kernel"]

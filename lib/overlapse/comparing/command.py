@@ -17,7 +17,12 @@ def _compare(arguments: argparse.Namespace) -> int:
     only = dict(map(_condition, arguments.only))
     found = compare(arguments.before, arguments.after, collective=arguments.collective, only=only)
     of_steps = isinstance(found, StepComparison)
-    saved = [f"Tables and figures: {found.save(arguments.out)}"] if arguments.out else []
+    saved = []
+    if arguments.out:
+        folder = found.save(arguments.out)
+        saved = [
+            f"Report: {folder}/comparison.html" if of_steps else f"Tables and figures: {folder}"
+        ]
     for problem in found.problems() if isinstance(found, StepComparison) else ():
         print(f"overlapse: warning: {inert(problem)}", file=sys.stderr)
     if arguments.csv:

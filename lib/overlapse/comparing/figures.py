@@ -46,12 +46,15 @@ def changes(table: pd.DataFrame, hardware: str) -> Figure:
     places = np.arange(len(rows)) + 0.6 * pd.factorize(np.array([r.kind for r in rows]))[0]
     change, low, high = np.array([(r.change_us, r.change_low_us, r.change_high_us) for r in rows]).T
     low, high = np.fmin(low, change), np.fmax(high, change)
-    whose = f"{late}, which the others wait for" if late else "the mean of the ranks"
+    on_cpu = hardware.startswith("CPU")
+    work = "operator" if on_cpu else "kernel"
+    whose = f"on {late}, which the others wait for" if late else "as the mean of the ranks"
     caption = (
-        f"Each bar is after less before, for one recorded step of {whose}. Left is better, and a "
-        "black line is a 95% interval. The four parts add up to the step. Causes, collectives "
-        "(with no compute beside them) and kernels are other ways to split the same time, and only "
-        "the largest show."
+        f"Each bar is the time after minus the time before, {whose}. Left is better, and a black "
+        "line is a 95% interval. These are the steps that the profiler recorded, which can change "
+        "by more or less than those without it. The four parts add up to the step. Causes, "
+        f"collectives (with no compute beside them) and {work}s are other ways to split the same "
+        "time, and only the largest show."
     )
     size = 9, 1.7 + 0.3 * places[-1]
     with style.canvas("What changed in the step", hardware, size, caption=caption) as drawn:
@@ -60,9 +63,8 @@ def changes(table: pd.DataFrame, hardware: str) -> Figure:
         margins = np.array([change - low, high - change])
         bars = axes.barh(places, change / 1000, 0.7, color=colours, xerr=margins / 1000)
         axes.bar_label(bars, [signed(us) for us in change], padding=4, fontsize=8)
-        on_cpu = hardware.startswith("CPU")
-        names = [f"{row.kind}: {label(row, on_cpu)}" for row in rows[1:]]
-        axes.set_yticks(places, ["The whole step", *names], fontsize=9)
+        names = [f"{row.kind.replace('kernel', work)}: {label(row, on_cpu)}" for row in rows[1:]]
+        axes.set_yticks(places, ["The whole profiled step", *names], fontsize=9)
         axes.set_ylim(places[-1] + 0.7, -0.7)
         left, right = min(0, low.min()), max(0, high.max())
         room = 0.25 * (right - left) or 1

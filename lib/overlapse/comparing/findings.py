@@ -9,7 +9,7 @@ from overlapse.comparing.intervals import FEWEST_STEPS
 from overlapse.comparing.launches import Launch
 from overlapse.core.collectives import format_size
 from overlapse.traces.findings import duration, short_name
-from overlapse.traces.remedies import CAUSES, ON_CPU, ON_GPU
+from overlapse.traces.remedies import cause_title
 from overlapse.traces.steps import PARTS
 
 _NOTABLE = 0.15  # Of the step's change.
@@ -31,7 +31,7 @@ def label(row: Any, on_cpu: bool = False) -> str:
     if row.kind == "part":
         return PARTS[f"{row.name}_us"].lower()
     if row.kind == "cause":
-        title = CAUSES[row.name].title.format_map(ON_CPU if on_cpu else ON_GPU)
+        title = cause_title(row.name, on_cpu)
         return title[0].lower() + title[1:]
     return short_name(row.name)
 
@@ -167,8 +167,9 @@ def _other_work(rows: pd.DataFrame, where: str) -> list[str]:
         for row in _tuples(kernels.loc[cost_us.index[:_SHOWN]])
     ]
     return [
-        f"The work{where} did change, in runs a step: {', '.join(counts)}. At the same time for "
-        f"each run, that comes to {signed(cost_us.sum())}."
+        f"The work{where} did change. These run a different number of times in a step: "
+        f"{', '.join(counts)}. If each run takes as long as before, the step changes by "
+        f"{signed(cost_us.sum())}."
     ]
 
 

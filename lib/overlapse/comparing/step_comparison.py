@@ -145,19 +145,19 @@ class StepComparison(Results):
         from overlapse.results.style import png
 
         lead, *findings = self.findings()
+        sides = {n: ", ".join(launch.name for launch in side) for n, side in self._sides.items()}
         section = Section(
             title="Comparison",
             question="What accounts for it?",
             lead=lead,
             findings=findings,
             limits=self.limits(),
-            answer={},
+            answer={"Before": sides["before"], "After": sides["after"], "Hardware": self.hardware},
             tables={f"comparison-{name}": self.table(name) for name in self.table_names},
             figures={f"comparison-{name}": self.figure(name) for name in self.figure_names},
             meanings=dict(self._meanings),
         )
         images = {name: png(figure) for name, figure in section.figures.items()}
-        sides = {n: ", ".join(launch.name for launch in side) for n, side in self._sides.items()}
         folder = Path(out).expanduser().absolute()
         text = page(folder.name, section, images, self.hardware, self.problems(), sides)
         with claimed(folder, "comparison"):
