@@ -95,3 +95,10 @@ def test_a_shortened_table_says_so_keeps_every_collective_and_links_to_its_csv()
 def test_the_glossary_defines_the_reports_terms_in_the_same_words():
     glossary = (ROOT / "docs/glossary.md").read_text()
     assert [term for term, words in TERMS.items() if f"| {term} | {words}" not in glossary] == []
+
+
+def test_a_recorded_extra_names_the_command_that_measures_it(tmp_path):
+    tour = overlapse.CollectivesTour(from_run="example", out=tmp_path)
+    tour.measure()
+    tour.save()
+    assert ">overlapse run collectives-tour<" in read(tmp_path)

@@ -34,8 +34,8 @@ _MOST_ACROSS, _MOST_ROWS = 4, 7
 _WIDTH, _HEIGHT = 0.88, 0.62  # Of a box, where boxes are 1 apart.
 _CAPTION = (
     "Each box is a set of ranks that stand in the same place, with the call that they are in. An "
-    "arrow points from ranks that wait to the ranks that they wait for. Follow the arrows to the "
-    "top: the waits end there, so look at those ranks first."
+    "arrow points from ranks that wait to the ranks that they wait for. Look at the top row first: "
+    "the waits end there, or go round in a circle."
 )
 
 

@@ -127,7 +127,9 @@ def _next_commands(sections: list[dict[str, Any]], recorded: bool) -> dict[str, 
     found = {label: text for label, text in first["answer"].items() if label.startswith("Next")}
     if found or first["name"] == "tune":
         return found
-    here = {"Next, measure here": "overlapse run"} if recorded else {}
+    extra = first["name"] in ("evaluation", "collectives-tour")  # A plain `run` leaves these out.
+    command = f"overlapse run {first['name']}" if extra else "overlapse run"
+    here = {"Next, measure here": command} if recorded else {}
     return here | {"Next, tune your job": _TUNE}
 
 

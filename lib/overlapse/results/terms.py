@@ -23,11 +23,12 @@ TERMS = {
     "Block": "A short stretch of timing. The things being compared each run for one in turn, in a "
     "random order, so that a drift of the machine favours none of them.",
     "Speed-up": "The default's time divided by the new time. At 1.25x a step takes 20% less time.",
-    "95% interval": "The range in which the true value probably lies, given the noise between "
-    "blocks. A speed-up counts only if its whole interval is above 1.",
+    "95% interval": "The range in which the true value probably lies, given the noise of the "
+    "timings. A gain counts only if its whole interval is a gain: above 1, for a speed-up.",
     "Bus bandwidth": "A collective's size over its time, scaled as in nccl-tests so that it can "
     "be compared with a link's speed at any number of ranks.",
-    "Exposed": "Communication with no compute running beside it. All of its time adds to the step.",
+    "Exposed": "Communication with no compute running beside it, including any wait for a later "
+    "rank.",
 }
 
 

@@ -68,12 +68,12 @@ def bandwidth_and_step(timed: pd.DataFrame, compute_ms: float, hardware: str) ->
         )
         axes.axhline(compute_ms, color=style.GREY, ls="--", label="compute alone")
         same_size = table[table["family"] != "larger buckets"]
-        knob, rivals = ("setting", same_size) if len(same_size) > 1 else ("size", table)
+        knob, rivals = ("setting", same_size) if len(same_size) > 1 else ("bucket size", table)
         rings = {
             "shortest step": ("o", rivals.sort_values("step_ms").iloc[0]),
             "best bandwidth": ("s", rivals.sort_values("busbw_gb_s").iloc[-1]),
         }
-        for words, (marker, row) in rings.items():
+        for words, (marker, row) in rings.items() if len(rivals) > 1 else ():
             label = f"{knob} with the\n{words}:\n{row.setting}"
             look = {"ms": 14, "mfc": "none", "mec": style.INK, "mew": 1.3, "ls": "", "zorder": 4}
             axes.plot(row.busbw_gb_s, row.step_ms, marker=marker, label=label, **look)

@@ -47,6 +47,7 @@ def speedups(table: pd.DataFrame, hardware: str) -> Figure:
         for row in range(0, len(rows), 2):
             axes.axhspan(row - 0.5, row + 0.5, color="#f3f3f3", zorder=0)
         axes.axvline(1, color=style.INK, lw=1, zorder=1)
+        axes.autoscale(axis="x")  # Or that line may fall on the frame.
         axes.set_yticks(list(rows.values()), list(rows))
         axes.set(xlabel="Speed-up (x)", ylim=(len(rows) - 0.5, -0.5))
         axes.yaxis.grid(False)
