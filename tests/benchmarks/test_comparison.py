@@ -130,5 +130,6 @@ def test_the_notebook_runs_on_its_example(tmp_path):
     outputs = [output for cell in json.loads(done)["cells"] for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
     assert len(list(tmp_path.glob("*.png"))) == 3
+    assert "comparison-summary.csv" in (tmp_path / "comparison.html").read_text()
     ratio = pd.read_csv(tmp_path / "comparison-differences.csv")["ratio"].map(math.log).mean()
     assert f"all_gather takes {math.exp(ratio):.3f}x the time of all_reduce" in done

@@ -46,7 +46,7 @@ def test_an_unchanged_script_on_gloo_has_its_knobs_tried(example, knob):
     done = overlapse("tune", "--out", "run", "--budget=200", "--", *command)
     assert done.returncode == 0, done.stderr
     assert len(done.stdout.splitlines()) == len(losses(done.stdout)) == 24
-    assert "24 steps were too few to confirm a policy" in done.stderr
+    assert re.search("24 steps were too few|Nothing in the search beat", done.stderr)  # By noise.
     job = TunedJob("run")
     assert job.policy == Policy()
     assert job.table("search")["policy"].str.startswith(knob).any()

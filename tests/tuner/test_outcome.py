@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from overlapse import TunedJob
 from overlapse.core.runs import Run
 from overlapse.tuner.outcome import Outcome
 
@@ -37,6 +38,15 @@ def closing_lines(folder, policy, event, speedup, **figures):
 def test_it_points_to_profile_where_a_search_found_little(tmp_path, policy, event, speedup, points):
     lines = closing_lines(tmp_path / "run", policy, event, speedup)
     assert ("overlapse profile -- COMMAND" in lines.values()) == points
+
+
+def test_a_job_that_was_too_short_is_told_how_long_to_run(tmp_path):
+    lines = closing_lines(tmp_path / "run", "", "search", 1, step=9, most_steps=191)
+    assert "too few to confirm a policy" in lines["Speed-up"]
+    assert lines["To finish"] == "Tune it for longer: that takes up to 200 steps."
+    assert (
+        "overlapse profile" not in (TunedJob(tmp_path / "run").save() / "report.html").read_text()
+    )
 
 
 def test_the_memory_of_new_buckets_is_told(tmp_path):

@@ -17,16 +17,12 @@ from matplotlib.figure import Figure
 
 from overlapse.benchmarks.figures import FIGURES, describe, draw
 from overlapse.benchmarks.read import read_with_notes
-from overlapse.core.claims import claimed
 from overlapse.core.collectives import format_size
 from overlapse.core.errors import OverlapseError
-from overlapse.core.files import write_whole
 from overlapse.core.runs import is_example
 from overlapse.core.sources import Paths
 from overlapse.core.stats import welch_margin
 from overlapse.results.base import Figures, Results, Tables
-from overlapse.results.csv_export import csv_text
-from overlapse.results.style import png
 
 _EXAMPLES = Path(__file__).parents[1] / "data" / "benchmarks"
 # What makes two timings of one size comparable, and what a file that is silent on it means.
@@ -150,14 +146,8 @@ class Comparison(Results):
         return limits
 
     def save(self, out: str | os.PathLike[str]) -> Path:
-        """Write the tables and figures to a folder, and return it."""
-        folder = Path(out).expanduser().absolute()
-        with claimed(folder, "comparison"):
-            for name in ("summary", "differences"):
-                write_whole(folder / f"comparison-{name}.csv", csv_text(self.table(name)))
-            for name in FIGURES:
-                write_whole(folder / f"comparison-{name}.png", png(self.figure(name)))
-        return folder
+        """Write the tables, the figures and `comparison.html` to a folder, and return it."""
+        return self._save_comparison(out, ("summary", "differences"), {}, [])
 
     def _load(self, name: str, paths: Paths, collective: str | None) -> pd.DataFrame:
         table, notes = read_with_notes(paths, collective)

@@ -17,12 +17,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     only = dict(map(_condition, arguments.only))
     found = compare(arguments.before, arguments.after, collective=arguments.collective, only=only)
     of_steps = isinstance(found, StepComparison)
-    saved = []
-    if arguments.out:
-        folder = found.save(arguments.out)
-        saved = [
-            f"Report: {folder}/comparison.html" if of_steps else f"Tables and figures: {folder}"
-        ]
+    saved = [f"Report: {found.save(arguments.out)}/comparison.html"] if arguments.out else []
     for problem in found.problems() if isinstance(found, StepComparison) else ():
         print(f"overlapse: warning: {inert(problem)}", file=sys.stderr)
     if arguments.csv:

@@ -14,12 +14,9 @@ import pandas as pd
 from overlapse.comparing import findings
 from overlapse.comparing.intervals import Change, change
 from overlapse.comparing.launches import RECORDED, Launch, NoTrace, launches_of, pace
-from overlapse.core.claims import claimed
 from overlapse.core.errors import NoResultError, OverlapseError
-from overlapse.core.files import write_whole
 from overlapse.core.sources import Paths
 from overlapse.results.base import Figures, Results, Tables
-from overlapse.results.csv_export import csv_text
 from overlapse.results.sentences import Sentences
 
 if TYPE_CHECKING:
@@ -141,32 +138,8 @@ class StepComparison(Results):
 
     def save(self, out: str | os.PathLike[str]) -> Path:
         """Write the tables, the figures and `comparison.html` to a folder, and return it."""
-        from overlapse.results.report import Section, page
-        from overlapse.results.style import png
-
-        lead, *findings = self.findings()
-        sides = {n: ", ".join(launch.name for launch in side) for n, side in self._sides.items()}
-        section = Section(
-            title="Comparison",
-            question="What accounts for it?",
-            lead=lead,
-            findings=findings,
-            limits=self.limits(),
-            answer={"Before": sides["before"], "After": sides["after"], "Hardware": self.hardware},
-            tables={f"comparison-{name}": self.table(name) for name in self.table_names},
-            figures={f"comparison-{name}": self.figure(name) for name in self.figure_names},
-            meanings=dict(self._meanings),
-        )
-        images = {name: png(figure) for name, figure in section.figures.items()}
-        folder = Path(out).expanduser().absolute()
-        text = page(folder.name, section, images, self.hardware, self.problems(), sides)
-        with claimed(folder, "comparison"):
-            for name, table in section.tables.items():
-                write_whole(folder / f"{name}.csv", csv_text(table))
-            for name, image in images.items():
-                write_whole(folder / f"{name}.png", image)
-            write_whole(folder / "comparison.html", text.encode(errors="backslashreplace"))
-        return folder
+        sides = {n.title(): ", ".join(x.name for x in side) for n, side in self._sides.items()}
+        return self._save_comparison(out, self.table_names, sides, self.problems())
 
     def _tables(self) -> Tables:
         return {"changes": lambda: self._changes, "steps": lambda: self._steps}

@@ -15,8 +15,8 @@ _ADVICE: dict[Kind, str] = {
     "in `dmesg` on that node.",
     "stopped": "Detach the debugger from {ranks}, or resume with `kill -CONT PID`.",
     "mismatch": "Make every member of the group call the same collective with the same size and "
-    "dtype. Look for a branch that only {ranks} took, or a shape that depends on the data. "
-    "TORCH_DISTRIBUTED_DEBUG=DETAIL turns a mismatch into an error.",
+    "dtype. On {ranks}, look for a branch that not all ranks take, or a shape that depends on the "
+    "data. TORCH_DISTRIBUTED_DEBUG=DETAIL turns a mismatch into an error.",
     "order": "Make all ranks call their groups in the same order. Look for a call that {ranks} "
     "skipped or added, or a loop over a set.",
     "extra": "Look for a collective that only {ranks} called, as under `if rank == 0`, or for a "

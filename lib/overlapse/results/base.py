@@ -4,8 +4,9 @@ Importing it loads no plotting.
 """
 
 import dataclasses
+import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -162,6 +163,43 @@ class Results:
         )
         save_section(self._run, self._name, section, self.hardware)
         return self._run.path
+
+    def _save_comparison(
+        self,
+        out: str | os.PathLike[str],
+        tables: Sequence[str],
+        sides: dict[str, str],
+        notes: list[str],
+    ) -> Path:
+        """The files' names leave room for the runs' own reports in the same folder."""
+        from overlapse.core.claims import claimed
+        from overlapse.core.files import write_whole
+        from overlapse.results.csv_export import csv_text
+        from overlapse.results.report import Section, page
+        from overlapse.results.style import png
+
+        lead, *findings = self.findings()
+        section = Section(
+            title="Comparison",
+            question="What accounts for it?",
+            lead=lead,
+            findings=findings,
+            limits=self.limits(),
+            answer=sides | {"Hardware": self.hardware},
+            tables={f"comparison-{name}": self.table(name) for name in tables},
+            figures={f"comparison-{name}": self.figure(name) for name in self.figure_names},
+            meanings=dict(self._meanings),
+        )
+        images = {name: png(figure) for name, figure in section.figures.items()}
+        folder = Path(out).expanduser().absolute()
+        text = page(folder.name, section, images, self.hardware, notes, sides)
+        with claimed(folder, "comparison"):
+            for name, table in section.tables.items():
+                write_whole(folder / f"{name}.csv", csv_text(table))
+            for name, image in images.items():
+                write_whole(folder / f"{name}.png", image)
+            write_whole(folder / "comparison.html", text.encode(errors="backslashreplace"))
+        return folder
 
     def _lacks(self, figure: str) -> bool:
         return figure in self._optional_figures and figure not in self.figure_names

@@ -113,7 +113,7 @@ def add(command: Commands) -> None:
         dest="from_run",
         metavar="RUN",
         help="redraw a run without measuring, into --out, which may be RUN itself; "
-        "`example` is a study recorded on an H200",
+        "`example` is recorded: the study on an H200, the evaluation and the tour on CPUs",
     )
     cluster_options.add_options(run, "slurm", "modal")
 

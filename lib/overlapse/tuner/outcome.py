@@ -17,10 +17,11 @@ from overlapse.tuner.online.journal import DECISIONS, PART
 
 BLOCK = {"step": int, "steps": int, "stage": str, "policy": str}
 TIMES = ("step_ms", "total_ms", "own_ms")
-_OTHER_FIGURES = ("default_ms", "memory_bytes", "switch_bytes")
+_OTHER_FIGURES = ("default_ms", "memory_bytes", "switch_bytes", "most_steps")
 DECISION = {"step": int, "event": str, "text": str}
 VERDICTS = ("adopt", "keep", "revert")
 _LITTLE = 1.03
+_TOO_FEW = "were too few to confirm a policy."
 _STEADY_MS = 500  # In shorter blocks, the clock that one policy sets carries over to the next.
 
 
@@ -103,6 +104,12 @@ class Outcome:
         elif self._found_little(adopted) and not policy.variables:
             lines["Why so little"] = "The step's time may lie elsewhere, such as in its input."
             lines["Next"] = "overlapse profile -- COMMAND"
+        if lines["Speed-up"].endswith(_TOO_FEW):
+            ends = [
+                d["step"] + d["most_steps"] for d in self.events("search") if d.get("most_steps")
+            ]
+            steps = f"up to {ends[-1]}" if ends else "a few hundred"
+            lines["To finish"] = f"Tune it for longer: that takes {steps} steps."
         notes = [d["text"] for d in self.events("note") if d["step"] == 0 or " left " in d["text"]]
         lines["Note"] = "\n".join(dict.fromkeys(notes))
         return {label: text for label, text in lines.items() if text}
@@ -144,4 +151,4 @@ class Outcome:
             return f"{keep}: the ranks stopped ending their steps together after step {met}."
         if self.steps_made.startswith("at least"):
             return f"{keep}: no policy was confirmed in the steps that were logged."
-        return f"{keep}: the job's {self.steps} steps were too few to confirm a policy."
+        return f"{keep}: the job's {self.steps} steps {_TOO_FEW}"

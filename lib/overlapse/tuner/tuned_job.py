@@ -137,7 +137,7 @@ class TunedJob(Results):
     def _answer(self) -> dict[str, str]:
         answer = self._outcome.answer()
         use, profile = answer.pop("To use it", ""), answer.pop("Next", "")
-        if not (use or self._outcome.failure):
+        if not (use or self._outcome.failure or "To finish" in answer):
             profile = "overlapse profile -- COMMAND"
         commands = {"Next, use the policy": use, "Next, find what is slow": profile}
         return {label: text for label, text in commands.items() if text} | answer
@@ -154,7 +154,8 @@ class TunedJob(Results):
         status, blocks = self.exit_status, self._blocks
         ending = "has not been seen to end" if status is None else f"ended with status {status}"
         findings = [self._reply(), f"The job made {self._outcome.steps_made} and {ending}."]
-        findings += [d["text"] for d in self._events("step")[:1] + self._events("note")[:3]]
+        findings += [d["text"] for d in self._events("step")[:1]]
+        findings += list(dict.fromkeys(d["text"] for d in self._events("note")))[:3]
         for stage, words in (
             ("settled", "Once the tuner had settled on a policy, a"),
             ("frozen", "Once the tuner had stopped switching policies, a"),
@@ -173,7 +174,7 @@ class TunedJob(Results):
         findings += [
             f"Step {d['step']}: {d['text']}"
             for d in self._events(*VERDICTS, "probe", "advice", "freeze", "stop")[-5:]
-            if d != self._adopted()
+            if d != self._adopted() and d["text"] not in findings[0]
         ]
         if checks := [d["speedup"]["value"] for d in self._events("recheck")]:
             findings.append(

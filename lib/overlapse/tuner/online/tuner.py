@@ -133,7 +133,8 @@ class Tuner(Director):
             self._open_budget()
         self._searches += 1
         left = self._budget.steps - self._budget.spent
-        self._say("search", f"Searching for at most {left} steps.")
+        text = f"Searching for at most {left} steps."
+        self.journal.decision(self._step, "search", text, most_steps=left)
         steps = self._pace.search_steps * left // self._budget.steps
         end, best = self._budget.spent + steps, DEFAULT_POLICY
         if schedules := job.schedules(() if effort.reduce_once else [_ONCE]):
