@@ -49,8 +49,7 @@ def main() -> None:
         optimizer.zero_grad()
         if step % options.log_every == 0 and dist.get_rank() == 0:
             print(f"step {step} loss {loss.item():.6f} after {time.perf_counter() - began:.2f} s")
-    if dist.get_backend() == "gloo":
-        dist.barrier()  # Else a thread that still holds tensors can abort the exit.
+    time.sleep(0.2)  # A gloo thread that still holds the last tensors would abort the exit.
     dist.destroy_process_group()
 
 

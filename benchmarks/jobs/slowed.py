@@ -27,5 +27,5 @@ for batch in torch.utils.data.DataLoader(Batches(), None):
     model(batch).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
-dist.barrier()  # Else a gloo thread that still holds tensors can abort the exit.
+time.sleep(0.2)  # A gloo thread that still holds the last tensors would abort the exit.
 dist.destroy_process_group()

@@ -38,5 +38,5 @@ for _ in range(9):
     logging.getLogger("job").warning("")
     optimizer.step()
 assert logging.Logger.callHandlers is untouched and not gc.callbacks
-dist.barrier()  # Else a gloo thread that still holds tensors can abort the exit.
+time.sleep(0.2)  # A gloo thread that still holds the last tensors would abort the exit.
 dist.destroy_process_group()

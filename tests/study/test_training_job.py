@@ -116,6 +116,17 @@ def test_a_script_that_is_too_short_to_profile_is_told_how_long_it_must_be():
         TrainingJob(script="short.py", backend="gloo").profile()
 
 
+@pytest.mark.slow
+def test_a_rank_that_is_killed_is_named_in_place_of_the_launchers_traceback():
+    script = (
+        "import os, torch.distributed as d\nd.init_process_group('gloo')\nos.kill(os.getpid(), 9)"
+    )
+    Path("abort.py").write_text(script)
+    with pytest.raises(LaunchError, match="the job failed with status 1") as failure:
+        TrainingJob(script="abort.py", backend="gloo", out="job").profile()
+    assert "ChildFailedError" not in str(failure.value)
+
+
 def test_a_stop_ends_the_job_and_says_what_is_kept():
     def stop_once_it_runs():
         wait_until(lambda: Path("pid").exists() and Path("pid").read_text())

@@ -7,6 +7,7 @@ gets fresh ranks from torchrun's launcher. They are forked, so the frameworks ar
 import gc
 import os
 import sys
+import time
 from pathlib import Path
 
 import lightning
@@ -164,6 +165,7 @@ def rank(name, out):
     }
     torch.save(result, out / f"{name}-{dist.get_rank()}.pt")
     dist.barrier()
+    time.sleep(0.2)  # A gloo thread that still holds the last tensors would abort the exit.
     dist.destroy_process_group()
 
 

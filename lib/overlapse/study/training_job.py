@@ -289,10 +289,11 @@ class TrainingJob:
 
 
 def _cause(log: Path) -> str:
-    """The first traceback with only the user's own frames, or else the log's end."""
-    if not (found := _TRACEBACK.search(log.read_text(errors="replace"))):
-        return tail(log, 12)
-    return _FOREIGN_FRAME.sub("", found[0].replace(found[1], ""))
+    """The first traceback with only the user's own frames. A rank that is killed leaves none."""
+    text = log.read_text(errors="replace")
+    if (found := _TRACEBACK.search(text)) and "ChildFailedError" not in found[0]:
+        return _FOREIGN_FRAME.sub("", found[0].replace(found[1], ""))
+    return told[1] if (told := re.search("overlapse: (the job failed.*)", text)) else tail(log, 12)
 
 
 def _show_progress(poll: Callable[[], int | None], log: Path) -> None:
