@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from overlapse.core.machine import available_memory
+from overlapse.ranks.steps import in_backward
 
 _MIB = 2**20
 _SAMPLE_BYTES = 16 * _MIB  # Of a loop that has no steps.
@@ -109,12 +110,8 @@ def _is_importing() -> bool:
     return frame is not None
 
 
-def in_backward() -> bool:
-    """A backward pass puts the profiler back as it found it, also one that has been stopped."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def _can_stop() -> bool:
+    """A backward pass puts the profiler back as it found it, also one that has been stopped."""
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     return not (capturing or in_backward() or torch.compiler.is_compiling() or _in_an_operator())
 

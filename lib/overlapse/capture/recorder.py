@@ -17,14 +17,14 @@ import torch
 from torch.autograd import profiler as autograd_profiler
 from torch.autograd import profiler_legacy
 
-from overlapse.capture.growth import GrowthLimit, in_backward
+from overlapse.capture.growth import GrowthLimit
 from overlapse.capture.open_events import GlooCalls, end_annotations
 from overlapse.capture.options import Options
 from overlapse.capture.pauses import pauses_named, wrapped
 from overlapse.capture.unprofiled import Unprofiled
 from overlapse.core.errors import tell
 from overlapse.ranks import marks
-from overlapse.ranks.steps import StepHook, from_the_script
+from overlapse.ranks.steps import StepHook, from_the_script, in_backward
 
 _OWN_PROFILER = (
     "The script runs a profiler of its own, and PyTorch allows one at a time, so overlapse's "

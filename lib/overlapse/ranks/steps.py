@@ -76,6 +76,10 @@ def _is_inner_call(optimizer: torch.optim.Optimizer, caller: FrameType) -> bool:
     return False
 
 
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def from_the_script(error: Exception) -> bool:
     """Whether a signal handler raised it while our code happened to be running."""
     ours = {"overlapse", "torch", "typing_extensions", *sys.stdlib_module_names}

@@ -19,7 +19,7 @@ from overlapse.traces.job import listing
 from overlapse.traces.losses import Losses
 from overlapse.traces.readers.calls import Times, Trace
 from overlapse.traces.readers.kineto_host import PAUSES
-from overlapse.traces.remedies import CAUSES, ON_CPU, ON_GPU
+from overlapse.traces.remedies import CAUSES, ON_CPU, ON_GPU, cause_title
 from overlapse.traces.steps import Steps
 
 COLUMNS = {
@@ -73,7 +73,7 @@ class Causes:
         self._by_step = np.argsort(self._step, kind="stable")
         self._firsts = np.flatnonzero(np.diff(self._step[self._by_step], prepend=-1))
         self.step_us = float(self._steps["step_us"].mean())
-        self._words = ON_CPU if steps.timelines[0].trace.on_cpu else ON_GPU
+        self._on_cpu = steps.timelines[0].trace.on_cpu
         self._other_kernels: Counter[str] = Counter()
 
         self._each_step_us = self._over_ranks(self._steps["step_us"].to_numpy(), np.maximum)
@@ -200,7 +200,7 @@ class Causes:
         profiler = "The profiler itself widens these gaps."
         if self._overhead_us:
             profiler = f"That leaves out the {duration(self._overhead_us)} which the profiler adds."
-        words = self._words | {
+        words = (ON_CPU if self._on_cpu else ON_GPU) | {
             "lost": duration(self._typical(self._over_ranks(lost, np.maximum), judged)),
             "least": duration(self._typical(self._over_ranks(lost, np.minimum), judged)),
             "count": f"{count:,}",
@@ -220,7 +220,7 @@ class Causes:
             ranks = row["ranks"]
             where = f" on rank{'s' * (not ranks.isdecimal())} {ranks}" if ranks else ""
             answers[f"Cause {number}"] = (
-                f"{CAUSES[row['cause']].title.format_map(self._words)}{where}. "
+                f"{cause_title(row['cause'], self._on_cpu)}{where}. "
                 f"Removing it saves up to {duration(row['saving_us'])} {self._a_step} "
                 f"({row['saving_pct']:.0f}%). {row['evidence']} {row['remedy']}"
             )

@@ -12,8 +12,9 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
+from overlapse.ranks.steps import in_backward
 from overlapse.tuner.models.bucket_views import BucketViewGuard
-from overlapse.tuner.models.model import Model, gradient, in_backward
+from overlapse.tuner.models.model import Model, gradient
 
 # Other hooks, such as PowerSGD, may keep state for each bucket.
 _STATELESS_HOOKS = (

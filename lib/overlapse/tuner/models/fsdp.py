@@ -17,7 +17,8 @@ from torch.distributed._composable_state import _module_state_mapping
 from torch.nn.parallel.distributed import _find_tensors
 
 from overlapse.core.machine import spare_memory
-from overlapse.tuner.models.model import Model, in_backward
+from overlapse.ranks.steps import in_backward
+from overlapse.tuner.models.model import Model
 from overlapse.tuner.models.shard_versions import watch_shards
 
 _STATES = "torch.distributed.fsdp._fully_shard._fsdp_state"

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel.distributed import _find_tensors
 
 from overlapse.ranks.clock import Clock
+from overlapse.ranks.steps import in_backward
 
 _REMEMBERED_STEPS = 8
 
@@ -150,10 +151,6 @@ class Model:
     def gradient_used(self) -> None:
         self.habits.first_read = self.habits.first_read or self.habits.passes
         self.flush()
-
-
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
 
 
 _GRAD: Any = torch.Tensor.grad

@@ -14,10 +14,11 @@ from torch.optim.optimizer import (
 
 from overlapse.plugin.settings import Policy
 from overlapse.ranks.clock import Clock
+from overlapse.ranks.steps import in_backward
 from overlapse.tuner.knobs import KNOBS
 from overlapse.tuner.knobs.knob import Knob
 from overlapse.tuner.models import ddp, fsdp
-from overlapse.tuner.models.model import Model, in_backward, watch_gradients
+from overlapse.tuner.models.model import Model, watch_gradients
 from overlapse.tuner.online.memory import Gauge, Headroom
 from overlapse.tuner.search.schedules import Offer, Survey
 
