@@ -13,7 +13,7 @@ from typing import NamedTuple
 START_NS = 1_790_000_000 * 10**9
 FRAMES = [
     {"name": "all_reduce", "filename": "/env/site-packages/torch/distributed/c10d.py", "line": 9},
-    {"name": "step", "filename": "/work/train.py", "line": 40},
+    {"name": "step", "filename": "/job/train.py", "line": 40},
 ]
 
 

@@ -69,7 +69,7 @@ def test_waits_are_followed_across_groups(tmp_path, capsys, as_json, only_active
     answer, waits, advice = capsys.readouterr().out.split("\n\n")
     call = "all-reduce number 10 (256 fp32 elements) of group 5 (ranks 4 and 5)"
     assert answer.startswith(f"Rank 5 is at fault: it never arrived at {call}.")
-    line = "" if as_json else ", at /work/train.py:40 in step"
+    line = "" if as_json else ", at /job/train.py:40 in step"
     assert f"Rank 4 only waits for rank 5 in {call}{line}." in waits
     assert "Ranks 0, 2 and 6 only wait for rank 4 in reduce-scatter number 5" in waits
     assert advice.startswith("What to try:\n- Find what rank 5 did")

@@ -67,10 +67,10 @@ def test_a_rank_that_timed_out_in_another_group_only_waits(hang_of):
     text = timeout(0) + timeout(1) + timeout(3, n=90, group=2, place=1)
     text += "[rank3]:[E314] Stack trace of the failed collective: \n"
     text += "#0 all_reduce from /env/torch/distributed/distributed_c10d.py:3174\n"
-    text += "#1 forward from /work/model.py:12\n"
+    text += "#1 forward from /job/model.py:12\n"
     hang = hang_of(text)
     assert named(hang) == ([], [2])
-    assert hang.table("ranks")["script_line"][3] == "/work/model.py:12 in forward"
+    assert hang.table("ranks")["script_line"][3] == "/job/model.py:12 in forward"
 
 
 def test_timeouts_that_differ_and_that_agree(hang_of):
@@ -111,14 +111,14 @@ def test_a_rank_that_is_told_to_dump_says_how_far_it_got(hang_of):
 def test_a_rank_that_died_is_at_fault_and_those_that_followed_are_not(hang_of):
     raised = (
         "[rank2]: Traceback (most recent call last):\n"
-        '[rank2]:   File "/work/train.py", line 31, in main\n'
+        '[rank2]:   File "/job/train.py", line 31, in main\n'
         "[rank2]: ValueError: bad batch\n"
         "[rank1]: RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer\n"
     )
     hang = hang_of(raised + timeout(0))
     assert named(hang) == ([2], [])
     assert "raised `ValueError: bad batch`" in repr(hang)
-    assert "It is at /work/train.py:31 in main." in repr(hang)
+    assert "It is at /job/train.py:31 in main." in repr(hang)
 
     summary = (
         "  host      : node7\n  rank      : {0} (local_rank: {0})\n  exitcode  : {1} (pid: 5)\n"
