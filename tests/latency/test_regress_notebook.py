@@ -23,6 +23,8 @@ def test_the_notebook_runs_on_public_names_and_leaves_a_model_and_a_report(tmp_p
     report = (tmp_path / "report.html").read_text()
     assert "ranks sharing one GPU (NVIDIA H200)" in report and report.count("<img") == 4
     assert ">Fitted 20" in report and "nothing of links between GPUs" in report
+    redrawn = Regressors(from_run=tmp_path, out=tmp_path / "again").save() / "report.html"
+    assert "came with overlapse" in report and "came with overlapse" in redrawn.read_text()
     assert list(LatencyModel.load(out / "model.json").curves["gpu"]) == ["NVIDIAH200-shared"]
 
 
@@ -33,7 +35,7 @@ def test_other_tables_are_drawn_and_redrawn_but_never_mixed(tmp_path):
     assert first.hardware == "NVIDIA H100 80GB HBM3"
     points = first.figure("fits").axes[0].lines[-1]
     assert points.get_ydata() == pytest.approx(true_us(SIZES[-6:], 2, 4))
-    first.save()
+    assert "came with overlapse" not in (first.save() / "report.html").read_text()
     with pytest.raises(OverlapseError, match="with other parameters"):
         Regressors(paths=table, counts=5, out=tmp_path / "run")
     table.unlink()

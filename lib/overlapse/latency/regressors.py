@@ -27,6 +27,7 @@ from overlapse.results.base import Figures, Results, Tables
 from overlapse.results.csv_export import csv_text
 
 _EXAMPLE = Path(__file__).parents[1] / "data" / "latency"
+_EXAMPLE_RECORDED = "2026-12-25"
 _ROWS = "fitted.csv"
 _NEARLY = 1.25
 _EVEN, _ADAPTIVE = "overlapse", "overlapse, adaptive"
@@ -83,7 +84,11 @@ class Regressors(Results):
             print(f"Note: {note}", flush=True)
         rows = self._model.samples
         self._rows = rows.assign(ranks=rows["nodes"] * rows["gpus_per_node"])
-        self._machine = Machine(backend="auto", ranks=int(self._rows["ranks"].max()))
+        recorded = _EXAMPLE_RECORDED if paths is _EXAMPLE else None
+        if self._source:
+            recorded = self._source.parts()[self._name]["machine"].get("recorded")
+        ranks = int(self._rows["ranks"].max())
+        self._machine = Machine(backend="auto", ranks=ranks, recorded=recorded)
         self._folder = Run.writable(asked.out) if asked.out else None
         was = self._folder and self._folder.parts().get(self._name)
         if was and was["parameters"] != self._p.measured():
