@@ -49,6 +49,14 @@ def test_a_job_that_was_too_short_is_told_how_long_to_run(tmp_path):
     )
 
 
+def test_a_rehearsed_gain_comes_with_the_flag_and_a_line_for_each_wrapper(tmp_path):
+    lines = closing_lines(tmp_path / "run", "", "advice", 1.3)
+    assert lines["To gain more"].endswith("Tune with --reduce-once.")
+    ddp, no_sync, fsdp2, set_sync = lines["Or add"].splitlines()
+    assert ddp.startswith("# Under DDP") and "no_sync()" in no_sync
+    assert fsdp2.startswith("# Under FSDP2") and "set_requires_gradient_sync" in set_sync
+
+
 def test_the_memory_of_new_buckets_is_told(tmp_path):
     taken = {"memory_bytes": 0, "switch_bytes": 2**31}
     lines = closing_lines(tmp_path / "run", "knob,ddp_bucket_mb,100", "adopt", 1.1, **taken)

@@ -77,6 +77,7 @@ def test_knobs_and_channels_are_found_within_200_steps_and_the_gain_is_true(plug
     assert adopted["default_ms"] == pytest.approx(job.true_ms[0], rel=0.02)
     assert adopted["memory_bytes"] == 8 * GIB
     assert advice["speedup"].value == pytest.approx(1 / 0.9, abs=0.02)
+    assert "95% interval" in job.decisions[2][2]
 
 
 @pytest.mark.parametrize("allowed", [False, True])

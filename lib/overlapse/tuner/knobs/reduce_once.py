@@ -45,6 +45,8 @@ class ReduceOnce(Knob):
 
     def lines(self, value: int) -> str:
         return (
-            "with nullcontext() if is_last_micro_batch else model.no_sync(): ...  # DDP\n"
-            "model.set_requires_gradient_sync(is_last_micro_batch)  # FSDP2, before each backward."
+            "# Under DDP, around each forward and backward:\n"
+            "with nullcontext() if is_last_micro_batch else model.no_sync(): ...\n"
+            "# Under FSDP2, before each backward:\n"
+            "model.set_requires_gradient_sync(is_last_micro_batch)"
         )

@@ -194,7 +194,7 @@ class Tuner(Director):
             self._open_budget()
             strategy = confirm(trial, _REHEARSAL_PAIRS, 2, "rehearse", base=self.incumbent)
             if ratio := (yield from self._play(strategy)):
-                text = f"Reducing gradients once a step would gain about {ratio.value:.2f}x more."
+                text = f"In a short rehearsal, reducing gradients once a step was {ratio} as fast."
                 self.journal.decision(self._step, "advice", text, speedup=ratio)
 
     def _settle(self) -> Story[None]:

@@ -34,7 +34,7 @@ class Space(Protocol):
 class Buckets:
     """A proxy's bucket sizes, which are its only knob without NCCL."""
 
-    stage, base = "channels", Policy()
+    stage, base = "channels", Policy()  # Stored runs have this stage in their samples' keys.
     noise = 0.15  # On CPU, compute and collectives fight for the same cores.
 
     def __init__(self, sizes: Sequence[int]) -> None:
