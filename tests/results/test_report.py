@@ -28,6 +28,7 @@ def opening(report):
 
 def next_commands(report):
     found = re.findall(r'<dt>Next.*\n\s*<dd><code class="command">overlapse (.*)</code>', report)
+    found = [re.sub("</?span>", "", command) for command in found]
     words = [shlex.split(command.partition(" -- ")[0]) for command in found]
     return [_parser().parse_args(own).name for own in words]
 

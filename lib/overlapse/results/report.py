@@ -21,7 +21,7 @@ from overlapse.core.runs import Run
 from overlapse.core.version import __version__
 from overlapse.results.columns import explained
 from overlapse.results.csv_export import csv_text
-from overlapse.results.sentences import as_html
+from overlapse.results.sentences import as_html, command_html
 from overlapse.results.style import caption, png
 from overlapse.results.terms import terms_in
 
@@ -261,4 +261,5 @@ def _render(
         prose += [*section["findings"], *(figure["caption"] for figure in section["figures"])]
     values |= {"lead": lead, "answer": answer, "sections": sections}
     terms = terms_in(" ".join(prose))
-    return template.render(version=__version__, as_html=as_html, terms=terms, **values)
+    markup = {"as_html": as_html, "command_html": command_html}
+    return template.render(version=__version__, terms=terms, **markup, **values)

@@ -9,6 +9,11 @@ def as_html(sentence: str) -> str:
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(sentence))
 
 
+def command_html(command: str) -> str:
+    """Escaped, with its options marked, since a browser would break a line at their hyphens."""
+    return re.sub(r"(?<= )--[\w-]+", r"<span>\g<0></span>", html.escape(command))
+
+
 class Sentences(list[str]):
     """A list that a notebook shows as bullet points."""
 
