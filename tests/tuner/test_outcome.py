@@ -57,6 +57,15 @@ def test_a_rehearsed_gain_comes_with_the_flag_and_a_line_for_each_wrapper(tmp_pa
     assert fsdp2.startswith("# Under FSDP2") and "set_requires_gradient_sync" in set_sync
 
 
+@pytest.mark.parametrize(("steps", "told"), [(1, False), (50, True)])
+def test_the_settled_step_time_is_told_only_from_several_steps(tmp_path, steps, told):
+    log = shutil.copytree(STORED, tmp_path / "run") / "tune/samples.jsonl"
+    blocks = [b for b in map(json.loads, log.read_text().splitlines()) if b["stage"] != "settled"]
+    blocks.append(blocks[-1] | {"stage": "settled", "steps": steps, "step_ms": 77.0})
+    log.write_text("".join(json.dumps(block) + "\n" for block in blocks))
+    assert any("a step took 77 ms" in f for f in TunedJob(tmp_path / "run").findings()) == told
+
+
 def test_the_memory_of_new_buckets_is_told(tmp_path):
     taken = {"memory_bytes": 0, "switch_bytes": 2**31}
     lines = closing_lines(tmp_path / "run", "knob,ddp_bucket_mb,100", "adopt", 1.1, **taken)

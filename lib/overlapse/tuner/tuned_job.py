@@ -22,6 +22,7 @@ from overlapse.tuner.figures import job_figure, search_figure
 from overlapse.tuner.online.journal import PART
 from overlapse.tuner.outcome import BLOCK, DECISION, TIMES, VERDICTS, Outcome
 
+_FEWEST_STEPS = 4  # The time of fewer is too noisy to stand beside the confirmation's.
 _SEARCHING = ("schedule", "channels", "refine", "epsilon-greedy")
 
 
@@ -160,7 +161,8 @@ class TunedJob(Results):
             ("settled", "Once the tuner had settled on a policy, a"),
             ("frozen", "Once the tuner had stopped switching policies, a"),
         ):
-            if len(rows := blocks[(blocks["stage"] == stage) & blocks["step_ms"].notna()]):
+            rows = blocks[(blocks["stage"] == stage) & blocks["step_ms"].notna()]
+            if rows["steps"].sum() >= _FEWEST_STEPS:
                 text = f"{words} step took {rows['step_ms'].median():.4g} ms."
                 # Of the block in which the job ends, only the few watched steps are known.
                 if len(whole := rows.drop(blocks.index[-1], errors="ignore")):
