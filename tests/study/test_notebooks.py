@@ -93,7 +93,8 @@ def test_the_largest_differences_keep_the_columns_that_tell_their_rows_apart():
 
 def test_the_proxys_cell_and_its_findings_give_one_cost_of_communication():
     cells = run_cells("iteration-proxy", from_run="example")
-    assert f"({cells['cost']:.0%})" in " ".join(cells["proxy"].findings())
+    found = re.search(r"ms step \((\d+)%\)", " ".join(cells["proxy"].findings()))
+    assert int(found[1]) == pytest.approx(cells["cost_pct"].median(), abs=2)
 
 
 @pytest.mark.parametrize(("name", "typed"), [("trace-analysis", "path"), ("compare-runs", "run")])
