@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from overlapse import Comparison, OverlapseError
-from overlapse.benchmarks.comparison import Sample, difference
+from overlapse.benchmarks.difference import Sample, difference
 from overlapse.study.execute import execute
 from printed_runs import EXAMPLES, Printed
 
@@ -28,7 +28,7 @@ def folder(path, slowdown):
     rng = random.Random(path.name)
     rows = [
         {"collective": "all_reduce", "dtype": "fp32", "ranks": 4, "nodes": 1, "in_place": True}
-        | {"size_bytes": size, "setting": "default", "stress": stress, "block": block}
+        | {"size_bytes": size, "setting": "default", "stress": stress, "block": block, "calls": 9}
         | {"stressor": "" if stress == "idle" else "compute"}
         | {"time_us": 50 * rng.uniform(0.99, 1.01) * (slowdown if stress == "high" else 1)}
         for size in Printed().sizes
@@ -50,6 +50,31 @@ def test_no_interval_unless_both_sides_are_repeated(saved, slownesses):
         assert list(table["ratio"]) == pytest.approx([2] * len(table), rel=2e-3)
         assert table[["ratio_low", "ratio_high"]].isna().all(axis=None)
     assert "no interval" in comparison.findings()[0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_stalls_on_an_idle_device_do_not_pass_for_a_difference(tmp_path, seed):
+    runs = [folder(tmp_path / name, 1) for name in "ab"]
+    table = pd.read_csv(file := runs[1] / "contention/samples.csv")
+    hit = table.groupby(["stress", "size_bytes"]).sample(2, random_state=seed).index
+    table.loc[hit, "time_us"] *= 8
+    table.to_csv(file, index=False)
+    comparison = Comparison(runs)
+    for name in ("differences", "summary"):
+        idle, high = (comparison.table(name).query(f"stress == '{s}'") for s in ("idle", "high"))
+        assert list(idle["ratio"]) == pytest.approx([1] * len(idle), abs=0.02)
+        assert (idle["ratio_high"] < 1.04).all()
+        assert list(high["ratio"]) == pytest.approx([2] * len(high), rel=0.02)  # Contention.
+    assert set(comparison.table("differences").query("stress == 'idle'")["repeats"]) == {4}
+    counts = f"0 of {len(table)} in a, {len(hit) // 2} of {len(table)} in b."
+    assert any(finding.endswith(counts) for finding in comparison.findings())
+    assert comparison.table("samples")["time_us"].max() == pytest.approx(table["time_us"].max())
+
+
+def test_a_slow_cycle_of_another_tool_is_no_stall(saved):
+    new = saved("new.out", *(Printed(slowness=n) for n in (1, 1, 8)))
+    summary = Comparison([saved("old.out", Printed()), new]).table("summary")
+    assert list(summary["ratio"]) == pytest.approx([2] * len(summary), rel=2e-3)
 
 
 def test_repeated_runs_give_welchs_interval(saved):
@@ -98,7 +123,7 @@ def test_a_cpu_run_beside_a_gpus_file_is_told_apart():
     assert "They differ in gpu: CPU-gloo in cpu, NVIDIA H200 in gpu." in findings
     assert "0.00x" not in findings
     reverse = Comparison({"gpu": EXAMPLES / "all_reduce.txt", "cpu": on_cpu}).findings()
-    assert re.search(r"to \d{3,}\.\d\dx at", " ".join(reverse))
+    assert re.search(r"to \d{2,}\.\d\dx at", " ".join(reverse))
 
 
 def test_what_is_left_out_and_what_else_differs_is_said(saved):

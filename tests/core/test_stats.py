@@ -7,10 +7,10 @@ import re
 import pandas as pd
 import pytest
 
+from overlapse.benchmarks.stalls import stall_limit, stalled
 from overlapse.core.stats import paired_ratio, t_critical
 from overlapse.ranks.blocks import shuffled
 from overlapse.results.pairs import by_block, communication_cost, held_out_best, ratio
-from overlapse.study.sweeps import stall_limit, stalled
 
 TRIALS = 1000
 

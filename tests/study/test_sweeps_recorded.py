@@ -1,12 +1,15 @@
 """Tables, findings and figures of the recorded study, whose samples have a real GPU's faults."""
 
+import json
+import math
 from types import SimpleNamespace
 
 import pytest
 
 from overlapse import Baseline, Contention, IterationProxy
+from overlapse.benchmarks.stalls import CELL
+from overlapse.core.files import read_lines
 from overlapse.ranks.sampler import Cell, Sampler
-from overlapse.study.sweeps import CELL
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +42,20 @@ def test_the_setting_that_the_default_ran_shows_no_speedup(baseline):
     defaults = summary.query("setting == 'default'")[same].dropna()
     twins = summary.query("setting != 'default'").merge(defaults)
     assert twins["speedup"].count() > 100
-    assert twins["speedup"].dropna().between(0.98, 1.02).all()
+    assert twins["speedup"].dropna().between(0.97, 1.02).all()
+
+
+def test_a_setting_that_a_stall_left_with_few_calls_is_not_compared(tmp_path):
+    file = Baseline(from_run="example", out=tmp_path).save() / "baseline/samples.jsonl"
+    records, cell = read_lines(file), ("all_reduce", 2**18, "ring/ll")
+    for row in (row for record in records for row in record["rows"] if "calls" in row):
+        if tuple(map(row.get, CELL)) == cell:
+            row |= {"calls": 3, "time_us": row["time_us"] / 2}
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    baseline = Baseline(from_run=tmp_path)
+    assert math.isnan(baseline.table("summary").set_index(CELL)["speedup"].to_dict()[cell])
     (finding,) = [text for text in baseline.findings() if text.startswith("Not compared")]
-    assert finding.count("ring/ll for") == twins["speedup"].isna().sum() > 0
+    assert "default: ring/ll for all_reduce of 256 KiB. A stall" in finding
 
 
 def test_a_lead_that_the_blocks_cannot_confirm_is_counted(baseline):

@@ -1,27 +1,23 @@
-"""Two or more runs or benchmark files, side by side.
-
-Separate runs share no blocks, so nothing is paired: an interval is Welch's, on logarithms.
-"""
+"""Two or more runs or benchmark files, side by side."""
 
 import math
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from overlapse.benchmarks.difference import Sample, difference
 from overlapse.benchmarks.figures import FIGURES, describe, draw
 from overlapse.benchmarks.read import read_with_notes
+from overlapse.benchmarks.stalls import stalled
 from overlapse.core.collectives import format_size
 from overlapse.core.errors import OverlapseError
 from overlapse.core.runs import is_example
 from overlapse.core.sources import Paths
-from overlapse.core.stats import welch_margin
 from overlapse.results.base import Figures, Results, Tables
 
 _EXAMPLES = Path(__file__).parents[1] / "data" / "benchmarks"
@@ -38,13 +34,6 @@ _CONDITIONS: dict[str, Any] = {
     "redop": "sum",
     "root": 0,
 }
-
-
-class Sample(NamedTuple):
-    cell: int  # What was measured: a size under one set of conditions.
-    launch: str
-    block: str
-    time_us: float
 
 
 class Comparison(Results):
@@ -76,6 +65,7 @@ class Comparison(Results):
         counts = samples.groupby("name")[list(_CONDITIONS)].nunique()
         self._conditions = [name for name in _CONDITIONS if counts[name].max() > 1]
         self._samples = _with_repeats(samples, self._conditions)
+        self._stalls = _stalls(self._samples)
         self._differences, self._summary, self._overall = self._compare()
 
     def __repr__(self) -> str:
@@ -117,15 +107,22 @@ class Comparison(Results):
             )
             findings.append(
                 f"{name} takes {overall['ratio']:.3f}x the time of {self._names[0]}, as a "
-                f"geometric mean over {len(cells)} shared points ({interval}). The ratio runs "
+                f"geometric mean over {len(cells):,} shared points ({interval}). The ratio runs "
                 f"from {self._point(cells.iloc[0])} to {self._point(cells.iloc[-1])}."
             )
             if tested := int(cells["ratio_low"].count()):
                 findings.append(
-                    f"Of the {tested} points with an interval, {name} is slower at "
+                    f"Of the {tested:,} points with an interval, {name} is slower at "
                     f"{(cells['ratio_low'] > 1).sum()} and faster at "
                     f"{(cells['ratio_high'] < 1).sum()}. Chance alone would give one in twenty."
                 )
+        if self._stalls.any():
+            counts = self._stalls.groupby(self._samples["name"], sort=False).agg(["sum", "size"])
+            shares = [f"{n:,} of {of:,} in {name}" for name, n, of in counts.itertuples()]
+            findings.append(
+                "Timings that a stall of the host has spoilt are left out of the ratios: "
+                f"{', '.join(shares)}."
+            )
         return [*findings, *self._contrasts(), *self._notes]
 
     def _limits(self) -> list[str]:
@@ -164,6 +161,9 @@ class Comparison(Results):
     def _compare(self) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, dict[str, Any]]]:
         samples: dict[str, dict[int, list[Sample]]] = {name: {} for name in self._names}
         fields = self._samples[["name", "cell", "launch", "repeat", "time_us"]]
+        fields = fields.assign(time_us=fields["time_us"].mask(self._stalls), stall=self._stalls)
+        usual = fields.groupby(["name", "cell", "launch"])["time_us"].transform("median")
+        fields["time_us"] = fields["time_us"].fillna(usual)
         for name, *rest in fields.itertuples(index=False):
             samples[name].setdefault(rest[0], []).append(Sample(*rest))
         columns = [*self._conditions, "size_bytes"]
@@ -171,7 +171,11 @@ class Comparison(Results):
         reference, differences, summary, overall = samples[self._names[0]], [], [], {}
 
         def between(name: str, shared: Sequence[int]) -> dict[str, Any]:
-            ours, theirs = ([s for c in shared for s in x[c]] for x in (samples[name], reference))
+            # A mean over several cells needs whole blocks, so there a stall keeps its place.
+            ours, theirs = (
+                [s for c in shared for s in x[c] if len(shared) > 1 or not s.stall]
+                for x in (samples[name], reference)
+            )
             return difference(ours, theirs)
 
         for name in self._names[1:]:
@@ -261,50 +265,11 @@ def _with_repeats(samples: pd.DataFrame, conditions: list[str]) -> pd.DataFrame:
     return samples
 
 
-def _repeats(samples: Sequence[Sample]) -> tuple[list[float], str]:
-    """The mean log time of each repeat, and what they are: whole runs, or else blocks.
-
-    A repeat that lacks a cell is left out, since its mean would differ for that reason alone.
-    """
-    cells = {sample.cell for sample in samples}
-    for basis in ("runs", "blocks"):
-        units: dict[object, list[Sample]] = defaultdict(list)
-        for sample in samples:
-            units[sample.launch, basis == "blocks" and sample.block].append(sample)
-        whole = [unit for unit in units.values() if {sample.cell for sample in unit} == cells]
-        if len(whole) > 1:
-            return [_mean_log(unit) for unit in whole], basis
-    return [_mean_log(samples)], "none"
-
-
-def _mean_log(samples: Iterable[Sample]) -> float:
-    logs = defaultdict(list)
-    for sample in samples:
-        logs[sample.cell].append(math.log(sample.time_us))
-    return fmean(map(fmean, logs.values()))
-
-
-def _squared_error(logs: list[float]) -> float:
-    mean = fmean(logs)
-    return sum((log - mean) ** 2 for log in logs) / max(1, len(logs) - 1) / len(logs)
-
-
-def difference(samples: Sequence[Sample], reference: Sequence[Sample]) -> dict[str, Any]:
-    """The geometric mean time of `samples` over that of `reference`, which has the same cells."""
-    (ours, our_basis), (theirs, their_basis) = _repeats(samples), _repeats(reference)
-    ratio, margin, basis = math.exp(fmean(ours) - fmean(theirs)), math.nan, "no repeats"
-    errors = [(_squared_error(logs), len(logs) - 1) for logs in (ours, theirs)]
-    # Repeats that agree to the last digit are copies, which say as little about noise as one.
-    if all(error > 1e-24 for error, _ in errors):
-        margin = welch_margin(errors)
-        basis = "runs" if our_basis == their_basis == "runs" else "blocks"
-    return {
-        "time_us": math.exp(fmean(ours)),
-        "reference_us": math.exp(fmean(theirs)),
-        "ratio": ratio,
-        "ratio_low": ratio * math.exp(-margin),
-        "ratio_high": ratio * math.exp(margin),
-        "repeats": len(ours),
-        "reference_repeats": len(theirs),
-        "interval_from": basis,
-    }
+def _stalls(samples: pd.DataFrame) -> "pd.Series[bool]":
+    """As the study finds them: on an idle device, and in its own timings, which count `calls`."""
+    found = pd.Series(False, samples.index)
+    if "calls" in samples:
+        idle = samples[samples["calls"].notna() & (samples["stress"] == "idle")]
+        for _, sweep in idle.groupby(["name", "source", "run"], dropna=False):
+            found[sweep.index] = stalled(sweep, ["cell"])
+    return found

@@ -49,8 +49,10 @@ def draw(kind: str, table: pd.DataFrame, names: list[str], by: list[str], hardwa
         [(dict(zip(by, key, strict=True)), rows) for key, rows in table.groupby(by)] if by else []
     )
     groups = sorted(groups, key=lambda group: _unusual(group[0])) or [({}, table)]
+    caption = _CAPTIONS[kind]
     if len(groups) > _MOST_PANELS:
-        title += f": {_MOST_PANELS} of {len(groups)} panels; choose with `only`"
+        title += f": {_MOST_PANELS} of {len(groups)} panels"
+        caption += " To see the other panels, choose rows with `--only` (in Python, `only`)."
         groups = groups[:_MOST_PANELS]
     columns = min(len(groups), 2 if len(groups) <= 4 else 3)
     palette = dict(
@@ -58,7 +60,7 @@ def draw(kind: str, table: pd.DataFrame, names: list[str], by: list[str], hardwa
     )
     cell = (7 + 1.6 * columns, max(3.2, 0.25 * len(names) / math.ceil(len(groups) / columns)))
     titles = [textwrap.fill(describe(conditions), 130 // columns) for conditions, _ in groups]
-    with style.grid(title, hardware, titles, label, columns, cell, caption=_CAPTIONS[kind]) as made:
+    with style.grid(title, hardware, titles, label, columns, cell, caption=caption) as made:
         figure, panels = made
         for axes, (_, rows) in zip(panels, groups, strict=True):
             _lines(axes, rows, column, palette)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from overlapse.benchmarks.stalls import CELL, stall_findings, stalled
 from overlapse.core.collectives import COLLECTIVES, format_size
 from overlapse.core.errors import OverlapseError, first_few
 from overlapse.core.files import append_line
@@ -24,14 +25,11 @@ from overlapse.study import sweep_figures as figures
 from overlapse.study.parameters import SweepParameters
 from overlapse.study.phase import Phase
 from overlapse.study.sweeps import (
-    CELL,
     USED,
     check_findings,
     cut_short,
     described,
     import_files,
-    stall_findings,
-    stalled,
     under_main_setting,
     with_bandwidths,
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from overlapse.benchmarks.stalls import CELL, stall_findings, stalled
 from overlapse.core.collectives import format_size
 from overlapse.core.errors import OverlapseError
 from overlapse.core.machine import Machine
@@ -17,12 +18,9 @@ from overlapse.study import sweep_figures as figures
 from overlapse.study.parameters import LOADS, STRESS_KINDS, STRESS_SOURCES, ContentionParameters
 from overlapse.study.phase import Phase
 from overlapse.study.sweeps import (
-    CELL,
     check_findings,
     described,
     import_files,
-    stall_findings,
-    stalled,
     under_main_setting,
     with_bandwidths,
 )

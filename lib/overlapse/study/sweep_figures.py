@@ -15,10 +15,11 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from overlapse.benchmarks.stalls import CELL
 from overlapse.core.collectives import COLLECTIVES, format_size
 from overlapse.results import style
 from overlapse.study.parameters import STRESS_KINDS, STRESS_SOURCES
-from overlapse.study.sweeps import CELL, under_main_setting
+from overlapse.study.sweeps import under_main_setting
 
 _MOST_COLUMNS = 25
 _LABELS = {"time_us": "Time (µs)", "busbw_gb_s": "Bus bandwidth (GB/s)"}

@@ -1,4 +1,4 @@
-"""What the baseline and the contention notebook share: tables, stalls and benchmark files."""
+"""What the baseline and the contention notebook share: tables, checks and benchmark files."""
 
 import json
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from overlapse.benchmarks.read import read_with_notes
+from overlapse.benchmarks.stalls import CELL
 from overlapse.core.collectives import IN_PLACE, bus_factor, format_size
 from overlapse.core.errors import OverlapseError
 from overlapse.core.machine import Machine
@@ -15,8 +16,6 @@ from overlapse.plugin.settings import main_setting
 from overlapse.study.parameters import SweepParameters
 
 USED = ["status", "used_algorithm", "used_protocol", "used_channels", "wrong"]
-CELL = ["collective", "size_bytes", "setting"]
-_STALL_LIMITS, _SCATTERS = (1.1, 1.5), 20
 
 
 def with_bandwidths(table: pd.DataFrame, ranks: int) -> pd.DataFrame:
@@ -65,20 +64,6 @@ def check_findings(checks: pd.DataFrame, skipped: pd.DataFrame | None = None) ->
     return findings
 
 
-def stall_limit(samples: pd.DataFrame) -> float:
-    """How many times its median a timing may take: far beyond the scatter of the whole sweep."""
-    off = (samples["time_us"] / samples.groupby(CELL)["time_us"].transform("median") - 1).abs()
-    return min(max(1 + _SCATTERS * float(off.median()), _STALL_LIMITS[0]), _STALL_LIMITS[1])
-
-
-def stalled(samples: pd.DataFrame) -> "pd.Series[bool]":
-    """Timings on an idle device that a stall of a host has spoilt."""
-    # The lower of two middle timings, so that stalls in half of the blocks still stand out.
-    medians = samples.groupby(CELL)["time_us"].quantile(0.5, interpolation="lower")
-    over_median = samples["time_us"] / samples[CELL].join(medians, on=CELL)["time_us"]
-    return over_median > stall_limit(samples)
-
-
 def cut_short(samples: pd.DataFrame) -> "pd.Series[bool]":
     """Settings with under half the default's calls, though they are not that much slower.
 
@@ -89,16 +74,6 @@ def cut_short(samples: pd.DataFrame) -> "pd.Series[bool]":
     default = cells.where(samples["setting"] == "default").groupby(sizes).transform("max")
     share = cells / default
     return (share["calls"] < 0.5) & (share["calls"] * share["time_us"] < 0.5)
-
-
-def stall_findings(samples: pd.DataFrame) -> list[str]:
-    if not (count := int(stalled(samples).sum())):
-        return []
-    return [
-        f"{count:,} of the {len(samples):,} timings on the idle device took over "
-        f"{stall_limit(samples):.2f} times their median. They count as stalls, and are left "
-        "out of the ratios."
-    ]
 
 
 def import_files(
