@@ -227,6 +227,11 @@ def test_a_healthy_nccl_job_is_not_accused_and_its_dumps_are_read(monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_gloo_thread_that_lags_does_not_abort_the_exit():
+    assert watch(torchrun(HERE / "starved_job.py")).exit_status == 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(4)", 4)])
 def test_an_exit_is_the_jobs_only_if_uncaught_and_leaves_its_files_whole(capfd, ending, status):
     script = f"""

@@ -24,6 +24,7 @@ from overlapse.capture.pauses import pauses_named, wrapped
 from overlapse.capture.unprofiled import Unprofiled
 from overlapse.core.errors import tell
 from overlapse.ranks import marks
+from overlapse.ranks.gloo_threads import gloo_workers
 from overlapse.ranks.steps import StepHook, from_the_script, in_backward
 
 _OWN_PROFILER = (
@@ -219,7 +220,8 @@ class Recorder:
             self._earlier = GlooCalls()
             self._profile.start_trace()
             self._recording = True
-            if workers := _gloo_workers():
+            # gloo's events name no group. With all of its threads known, an event's thread does.
+            if workers := list(gloo_workers()):
                 self._profile.add_metadata_json("glooWorkers", str(workers))
             if in_window := self._step == self._window.skip:
                 self._annotate()
@@ -364,16 +366,6 @@ def _is_warming_up() -> bool:
         and found.kineto_results is None
         for found in gc.get_referrers(autograd_profiler.profile)
     )
-
-
-def _gloo_workers() -> list[int]:
-    """gloo's events name no group. With all of its threads known, an event's thread does."""
-    workers = []
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):  # The thread has ended.
-            if name.read_bytes().startswith(b"pt_gloo_runloop"):
-                workers.append(int(name.parent.name))
-    return workers
 
 
 def _on_main_thread() -> bool:

@@ -11,7 +11,6 @@ import linecache
 import os
 import pickle
 import sys
-import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -78,7 +77,6 @@ def main(file: str, wrap: str, steps: str = "") -> None:
     for _ in range(int(steps)) if steps else _until_settled():
         step(model, optimizer, device)
     dist.barrier()
-    time.sleep(0.2)  # A gloo thread that still holds the last tensors would abort the exit.
     dist.destroy_process_group()
 
 

@@ -37,6 +37,7 @@ from overlapse.hangs.watch.options import (
 )
 from overlapse.hangs.watch.stacks import MOST_FRAMES, own_layout
 from overlapse.ranks import marks
+from overlapse.ranks.gloo_threads import let_gloo_finish
 from overlapse.ranks.steps import StepHook, from_the_script
 from overlapse.ranks.store import default_store
 
@@ -271,6 +272,7 @@ class _Reporter:
             self._busy.release()
         if self._errand and self._errand.is_alive():
             self._errand.join(_PATIENCE_SECONDS)
+        let_gloo_finish()
         # The socket is to close only with the process, which is how the watcher learns of that.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._socket))
 
