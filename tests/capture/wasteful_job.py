@@ -38,5 +38,5 @@ for _ in range(9):
     logging.getLogger("job").warning("")
     optimizer.step()
 assert logging.Logger.callHandlers is untouched and not gc.callbacks
-time.sleep(0.2)  # A gloo thread that still holds the last tensors would abort the exit.
+dist.barrier()
 dist.destroy_process_group()

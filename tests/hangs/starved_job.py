@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from overlapse.ranks.gloo_threads import gloo_workers
+from overlapse.hangs.watch.gloo_threads import gloo_workers
 
 dist.init_process_group("gloo")
 torch.optim.SGD([torch.ones(4, requires_grad=True)], 0.1).step()  # Its imports keep the group.

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from overlapse.core.machine import available_memory
-from overlapse.ranks.steps import in_backward
+from overlapse.ranks.steps import in_backward, is_capturing
 
 _MIB = 2**20
 _SAMPLE_BYTES = 16 * _MIB  # Of a loop that has no steps.
@@ -112,8 +112,9 @@ def _is_importing() -> bool:
 
 def _can_stop() -> bool:
     """A backward pass puts the profiler back as it found it, also one that has been stopped."""
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return not (capturing or in_backward() or torch.compiler.is_compiling() or _in_an_operator())
+    return not (
+        is_capturing() or in_backward() or torch.compiler.is_compiling() or _in_an_operator()
+    )
 
 
 def _in_an_operator() -> bool:

@@ -23,9 +23,9 @@ from overlapse.capture.options import Options
 from overlapse.capture.pauses import pauses_named, wrapped
 from overlapse.capture.unprofiled import Unprofiled
 from overlapse.core.errors import tell
+from overlapse.hangs.watch.gloo_threads import gloo_workers
 from overlapse.ranks import marks
-from overlapse.ranks.gloo_threads import gloo_workers
-from overlapse.ranks.steps import StepHook, from_the_script, in_backward
+from overlapse.ranks.steps import StepHook, from_the_script, in_backward, is_capturing
 
 _OWN_PROFILER = (
     "The script runs a profiler of its own, and PyTorch allows one at a time, so overlapse's "
@@ -149,7 +149,7 @@ class Recorder:
     def _time_after(self, action: Callable[[Unprofiled], None]) -> None:
         """The analysis can do without these times, so a fault only ends the timing."""
         try:
-            if self._after and not self._after.done and not _is_capturing():
+            if self._after and not self._after.done and not is_capturing():
                 action(self._after)
         except Exception as error:
             self._after = None
@@ -157,7 +157,7 @@ class Recorder:
                 raise
 
     def _end_step(self) -> None:
-        if _is_capturing():
+        if is_capturing():
             return
         if not self._catch_up() or self._done:
             self._has_lost_steps = True
@@ -351,11 +351,6 @@ class Recorder:
             self._tell(f"PyTorch's profiler failed: {error}")
         finally:
             self._busy = False
-
-
-def _is_capturing() -> bool:
-    """A CUDA graph."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _is_warming_up() -> bool:

@@ -80,6 +80,11 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def is_capturing() -> bool:
+    """A CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def from_the_script(error: Exception) -> bool:
     """Whether a signal handler raised it while our code happened to be running."""
     ours = {"overlapse", "torch", "typing_extensions", *sys.stdlib_module_names}

@@ -68,6 +68,13 @@ def status_of(path: str | int) -> Status | None:
         return None
 
 
+def threads_of(pid: int | str) -> dict[int, Status]:
+    with contextlib.suppress(OSError):
+        threads = os.listdir(f"/proc/{pid}/task")
+        return {int(t): status for t in threads if (status := status_of(f"{pid}/task/{t}"))}
+    return {}
+
+
 class Sample(NamedTuple):
     time: float
     state: str
@@ -107,14 +114,11 @@ class Processes:
 
 
 def _polling_cpu_s(pid: int, reporter: int) -> float:
-    with contextlib.suppress(OSError):
-        threads = {int(t): status_of(f"{pid}/task/{t}") for t in os.listdir(f"/proc/{pid}/task")}
-        return sum(
-            status.cpu_s
-            for thread, status in threads.items()
-            if status and (thread == reporter or _POLLING_THREADS.match(status.name))
-        )
-    return 0.0
+    return sum(
+        status.cpu_s
+        for thread, status in threads_of(pid).items()
+        if thread == reporter or _POLLING_THREADS.match(status.name)
+    )
 
 
 def _file_bytes(pid: int) -> int:

@@ -27,6 +27,7 @@ from typing import Any
 import torch.distributed as dist
 
 from overlapse.hangs.watch import calls
+from overlapse.hangs.watch.gloo_threads import let_gloo_finish
 from overlapse.hangs.watch.options import (
     VARIABLE,
     Message,
@@ -37,7 +38,6 @@ from overlapse.hangs.watch.options import (
 )
 from overlapse.hangs.watch.stacks import MOST_FRAMES, own_layout
 from overlapse.ranks import marks
-from overlapse.ranks.gloo_threads import let_gloo_finish
 from overlapse.ranks.steps import StepHook, from_the_script
 from overlapse.ranks.store import default_store
 
